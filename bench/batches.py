@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -87,17 +88,20 @@ def roots() -> Iterator[Row]:
             lambda c: optimistix.root_find(lambda x, _: x * jnp.exp(x) - c, optimistix.Newton(1e-8, 1e-8), 2.0).value
         )
     )
-    calls = {
-        OURS: lambda: np.asarray(jl.batch(lambda c: jl.root(lambda x: x * jnp.exp(x) - c, 2.0), c).x),
+    peers = {
         "SciPy": lambda: scipy.optimize.newton(
             lambda x: x * np.exp(x) - c, np.full_like(c, 2), lambda x: (1 + x) * np.exp(x)
         ),
         "optimistix": lambda: np.asarray(mapped(c)),
     }
-    yield Row(
-        "100,000 roots of x·eˣ = c",
-        race(calls, lambda name, x: np.testing.assert_allclose(x * np.exp(x), c, rtol=1e-12)),
-    )
+
+    def root(c: jax.Array) -> jax.Array:
+        return jl.root(lambda x: x * jnp.exp(x) - c, 2.0).x
+
+    for way, ours in {"`batch`": partial(jl.batch, root), "`vmap`": jax.jit(jax.vmap(root))}.items():
+        calls = {OURS: lambda ours=ours: np.asarray(ours(c))} | peers
+        seconds = race(calls, lambda name, x: np.testing.assert_allclose(x * np.exp(x), c, rtol=1e-12))
+        yield Row(f"100,000 roots of x·eˣ = c, by {way}", seconds)
 
 
 def _spots(width: int, dtype: type) -> Row:

@@ -14,6 +14,7 @@ import scipy.special
 
 import jaxopt_lite as jl
 from bench.timing import OURS, Row, in_new_process, peak_memory, race, timed
+from jaxopt_lite.engine.epochs import Batches
 
 ACCURACY = 1e-6  # the error that each contender must reach, relative to the solution's largest entry
 
@@ -145,9 +146,11 @@ def adam() -> Iterator[Row]:
         updates, state = optimizer.update(jax.grad(loss)(w, rows), state, w)
         return w + updates, state
 
+    batches = Batches(signs, 32)  # the peer visits the rows in our order, so that the answers can be compared
+
     def python_loop() -> np.ndarray:
         w, state = start, optimizer.init(start)
-        for chosen in np.random.default_rng([0, 0]).permutation(len(signs)).reshape(-1, 32):  # our order
+        for chosen in batches.order(np.random.default_rng([0, 0])).reshape(-1, 32):
             w, state = step(w, state, (features[chosen], signs[chosen]))
         return np.asarray(w)
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxopt_lite.controls import progress_bar, warn
 from jaxopt_lite.engine.blocks import map_blocks, sharded_map
 from jaxopt_lite.engine.devices import is_sharded
-from jaxopt_lite.engine.tracing import Program, is_eager, stage
+from jaxopt_lite.engine.tracing import Program, is_eager, stage_flat
 from jaxopt_lite.inputs import as_array, as_count, as_rows, is_list_of_numbers
 from jaxopt_lite.status import Outcome, Status, has_failed
 
@@ -51,14 +50,13 @@ def batch(solve: Callable[..., Any], *arrays: Any, ndim: int = 1, where: Any = N
     if where is not None and ((where := as_array(where, "where")).shape != shape or where.dtype != bool):
         raise ValueError(f"where holds {where.dtype} in shape {where.shape}. Give booleans in shape {shape}.")
 
-    returned = SimpleNamespace()
     rows = [jax.ShapeDtypeStruct(leaf.shape[ndim:], jax.dtypes.canonicalize_dtype(_dtype(leaf))) for leaf in leaves]
-    program = stage(_call_solve, rows, solve, tree, returned)
+    program, output_tree = stage_flat(_call_solve, tree.unflatten(rows), solve)
     if any(map(is_sharded, leaves)):
         outputs = _on_shards(program, leaves, ndim, where)
     else:
         outputs = _in_blocks(program, leaves, shape, where, progress)
-    results = jax.tree.unflatten(returned.tree, outputs)
+    results = jax.tree.unflatten(output_tree, outputs)
 
     def is_outcome(node: Any) -> bool:
         return isinstance(node, Outcome)
@@ -88,10 +86,8 @@ def shard(data: Any) -> Any:
     return jax.tree.map(lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__), data)
 
 
-def _call_solve(rows: list[jax.Array], solve: Callable[..., Any], tree: Any, returned: SimpleNamespace) -> list[Any]:
-    # A `Fit` holds its model in its structure, and a new lambda there must not mean a new compilation.
-    leaves, returned.tree = jax.tree.flatten(solve(*jax.tree.unflatten(tree, rows)))
-    return leaves
+def _call_solve(rows: tuple[Any, ...], solve: Callable[..., Any]) -> Any:
+    return solve(*rows)
 
 
 def _leading_shape(leaves: list[Any], ndim: int) -> tuple[int, ...]:

@@ -68,12 +68,12 @@ def minimize_stochastic(
     transformation, epochs = _as_transformation(method), as_count(epochs, "epochs", 0)
     batches = Batches(as_rows(data), 2**62 if batch_size is None else as_count(batch_size, "batch_size", 1))
     x, training, epoch = _begin(transformation, x0, as_count(seed, "seed", 0), resume)
-    seed, in_order = int(training.seed), np.arange(batches.rows, dtype=np.int32 if batches.rows < 2**31 else np.int64)
+    seed = int(training.seed)
     steps = {size: BatchStep.of(fun, transformation, x, training, batches.shapes(size)) for size in batches.sizes}
     losses = {size: step.without_update() for size, step in steps.items()}
 
     def mean_loss() -> float:
-        return batches.sweep(losses, (x, training._replace(optimizer=None)), in_order)[1]
+        return batches.sweep(losses, (x, training._replace(optimizer=None)), batches.order())[1]
 
     path = None
     if history:
@@ -87,9 +87,7 @@ def minimize_stochastic(
     status, lowest = Status.COMPLETED, (math.inf, x, training)
     with progress_bar(epochs, progress) as bar:
         for done in range(epochs):
-            shuffled = batches.batch_size < batches.rows
-            order = np.random.default_rng([seed, epoch]).permutation(in_order) if shuffled else in_order
-            carry, loss = batches.sweep(steps, (x, training), order)
+            carry, loss = batches.sweep(steps, (x, training), batches.order(np.random.default_rng([seed, epoch])))
             if not math.isfinite(loss):
                 status = Status.DIVERGED
                 break

@@ -122,3 +122,19 @@ def test_nested_vmap_and_grad_with_elements_that_need_care():
 def test_bad_input(arrays, options, message):
     with pytest.raises(ValueError, match=message):
         jl.batch(fit, *arrays, **options)
+
+
+def test_a_trace_is_reused_only_while_the_function_means_the_same():
+    def powers(exponents):
+        predictions = []
+        for k in exponents:
+            fits = jl.batch(lambda y: jl.curve_fit(lambda t, a: a * t**k, T, y), 2 * T[None] ** k)  # noqa: B023
+            predictions.append(fits.predict(3.0).item())
+        return predictions
+
+    assert_allclose([powers([1, 2]), powers([1, 2])], [[6, 18], [6, 18]])
+
+    weights = np.array([1.0, 2])
+    for first in 1, 5, 1:
+        weights[0] = first
+        assert jl.batch(lambda row: row @ weights, np.ones((1, 2))) == first + 2

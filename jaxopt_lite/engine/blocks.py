@@ -10,12 +10,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxopt_lite.engine.devices import on_cpu
-from jaxopt_lite.engine.lanes import block_size
+from jaxopt_lite.engine.lanes import block_size, map_slices
 from jaxopt_lite.engine.pacing import steps_per_slice
 from jaxopt_lite.engine.tracing import Program
 
@@ -34,9 +32,10 @@ def map_blocks(
     """
     devices = jax.local_devices()
     workers = devices * (max(1, (os.cpu_count() or 1) // len(devices)) if on_cpu() else 1)
-    share = 2 ** math.ceil(math.log2(math.ceil(count / len(workers))))
-    group = min(share, block_size(row_values))
-    capacity = min(share // group, 32 if on_cpu() else 1)
+    share = math.ceil(count / len(workers))
+    rounded = 2 ** math.ceil(math.log2(share))  # so that similar counts compile once
+    group = min(rounded, block_size(row_values))
+    capacity = min(rounded // group, 32 if on_cpu() else 1)
     mapper = _mapper(program.structure, group, capacity)
     idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for device in workers:
@@ -67,7 +66,7 @@ def map_blocks(
     with ThreadPoolExecutor(len(workers)) as pool:
         while done < count:
             while start < count and len(running) < len(workers):
-                stop = min(count, start + min(mapper.pace, capacity) * group)
+                stop = min(count, start + min(mapper.pace, capacity, math.ceil(share / group)) * group)
                 running.add(pool.submit(work_in_thread, start, stop))
                 start = stop
             finished, running = wait(running, return_when=FIRST_COMPLETED)
@@ -89,19 +88,7 @@ class _Mapper:
 
     def __init__(self, structure: Any, group: int, capacity: int) -> None:
         self.pace, self.is_compiled = 1, False
-
-        def run(program: Program, blocks: list[jax.Array], groups: jax.Array) -> list[jax.Array]:
-            def add_group(index: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
-                found = jax.vmap(program)([lax.dynamic_slice_in_dim(block, index * group, group) for block in blocks])
-                return [
-                    lax.dynamic_update_slice_in_dim(*pair, index * group, 0)
-                    for pair in zip(outputs, found, strict=True)
-                ]
-
-            blank = [jnp.zeros((capacity * group, *shape.shape), shape.dtype) for shape in structure.output]
-            return lax.fori_loop(0, groups, add_group, blank)
-
-        self.run = jax.jit(run)
+        self.run = jax.jit(lambda program, blocks, groups: map_slices(jax.vmap(program), blocks, group, groups))
 
 
 _mapper = functools.lru_cache(maxsize=8)(_Mapper)

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_lite.engine.control import apart, when
+from jaxopt_lite.engine import lanes
+from jaxopt_lite.engine.control import apart
 from jaxopt_lite.engine.devices import agreed, on_cpu
 from jaxopt_lite.engine.graph import SOLVER
 from jaxopt_lite.engine.implicit import differentiable
-from jaxopt_lite.engine.lanes import with_batching
 from jaxopt_lite.engine.loop import Job, Limits, Loop, Solution
 from jaxopt_lite.engine.pacing import SLICE_SECONDS, steps_per_slice
 from jaxopt_lite.engine.packing import Packing
@@ -114,7 +114,7 @@ class _Solver:
             maxiter = jnp.int32(maxiter)
             true = lax.optimization_barrier(jnp.ones((), bool))
             limits = lax.stop_gradient(Limits(jnp.float32(tol), maxiter, maxiter, true))
-            solution = with_batching(_solve)(tree.unflatten(lax.stop_gradient(leaves)), limits)
+            solution = lanes.solve(tree.unflatten(lax.stop_gradient(leaves)), limits)
             return differentiable(tree.unflatten(leaves).problem, solution, solution_change)
 
         def begin(leaves: list[Any], earlier: Loop | None, limits: Limits) -> Loop:
@@ -128,7 +128,7 @@ class _Solver:
             carry = job.advance(carry, limits, packing)
 
             def finish() -> Any:
-                x, details, cost, *counts, history = job.finish(packing.unpack(carry), limits.tol)
+                x, details, cost, *counts, history = job.finish(limits, packing.unpack(carry))
                 return self.boundary.pack((jnp.stack(counts), carry))[: self.boundary.small], x, details, cost, history
 
             small, *solution = apart(limits.opaque, finish, _never_run)
@@ -148,13 +148,3 @@ class _Solver:
 
 # A compiled solver takes up to 500 memory mappings, and Linux allows a process 65,530.
 _solver = functools.lru_cache(maxsize=48)(_Solver)
-
-
-def _solve(job: Job, limits: Limits, earlier: Loop | None = None) -> Solution:
-    loop = job.begin(limits, earlier)
-    packing = Packing(loop)
-    loop = packing.unpack(job.advance(packing.pack(loop), limits, packing))
-    solution, careful = job.finish(loop, limits.tol), job.careful()
-    if careful is None:
-        return solution
-    return when(solution.status == RETRY, lambda _: _solve(careful, limits, loop), solution)

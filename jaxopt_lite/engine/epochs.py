@@ -1,6 +1,7 @@
 """Passes over the rows of a data set, in compiled runs of batches."""
 
 import functools
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding
 
 from jaxopt_lite.engine.devices import agreed, is_sharded
 from jaxopt_lite.engine.pacing import steps_per_slice
@@ -27,7 +27,8 @@ class Batches:
         self.rows = len(leaves[0])
         self.batch_size = min(batch_size, self.rows)
         self.sizes = sorted({self.batch_size, self.rows % self.batch_size} - {0})
-        self._sharding = next((leaf.sharding for leaf in leaves if is_sharded(leaf)), None)
+        shares = [self.rows // leaf.sharding.shard_shape(leaf.shape)[0] for leaf in leaves if is_sharded(leaf)]
+        self._shards = math.gcd(self.batch_size, *shares) if shares else 1
         on_host = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray))
         self._resident = on_host <= _RESIDENT_BYTES
         self._data = jax.tree.map(jnp.asarray, data) if self._resident else data
@@ -41,6 +42,22 @@ class Batches:
             self._data,
         )
 
+    def order(self, rng: np.random.Generator | None = None) -> np.ndarray:
+        """Every row once, at random if there is an `rng`.
+
+        The data is cut into as many equal runs as the sizes allow, and each batch takes equally many rows from each
+        run. So devices that share the rows need exchange none, and the result does not depend on how many there are.
+        """
+        index = np.arange(self.rows, dtype=np.int32 if self.rows < 2**31 else np.int64)
+        if self.batch_size == self.rows or (rng is None and self._shards == 1):
+            return index
+        runs = index.reshape(math.gcd(self.rows, self.batch_size), -1)
+        if rng is not None:
+            rng.permuted(runs, axis=1, out=runs)
+        share = self.batch_size // len(runs)
+        whole = runs.shape[1] - runs.shape[1] % share
+        return np.append(runs[:, :whole].reshape(len(runs), -1, share).swapaxes(0, 1), runs[:, whole:])
+
     def sweep(self, steps: dict[int, Any], carry: Any, order: np.ndarray) -> tuple[Any, float]:
         """Apply `carry, loss = step(carry, rows, true)` to each batch of the rows in `order`.
 
@@ -51,7 +68,7 @@ class Batches:
         total = 0.0
         for data, indices, count in self._blocks(order):
             size, done = indices.shape[1], 0
-            runner = _runner(jax.tree.structure(steps[size]), self._sharding)
+            runner = _runner(jax.tree.structure(steps[size]), self._shards)
             while done < count:
                 stop = min(done + runner.pace, count)
                 started = time.perf_counter()
@@ -84,22 +101,28 @@ class Batches:
 class _Runner:
     """The compiled loop over all the steps that differ only in their data."""
 
-    def __init__(self, tree: Any, sharding: Any) -> None:
+    def __init__(self, tree: Any, shards: int) -> None:
         self.pace = 1
 
         def run(step: Any, carry: Any, data: Any, indices: jax.Array, span: jax.Array) -> tuple[Any, jax.Array]:
             def one(i: jax.Array, state: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
                 chosen = lax.dynamic_index_in_dim(indices, i, keepdims=False, allow_negative_indices=False)
-                options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-                rows = jax.tree.map(lambda leaf: leaf.at[chosen].get(**options), data)
-                if sharding is not None and len(chosen) % sharding.num_devices == 0:
-                    rows = lax.with_sharding_constraint(rows, NamedSharding(sharding.mesh, jax.P(sharding.spec[0])))
+                rows = jax.tree.map(lambda leaf: _take(leaf, chosen, shards), data)
                 carry, loss = step(state[0], rows, span[1] > 0)
                 return carry, state[1] + loss
 
             return lax.fori_loop(span[0], span[1], one, (carry, jnp.zeros((), float)))
 
         self.run = jax.jit(run)
+
+
+def _take(array: jax.Array, chosen: jax.Array, shards: int) -> jax.Array:
+    """Some rows, of which equally many lie in each shard, in turn."""
+    if shards == 1:
+        return array.at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    parts = array.reshape(shards, -1, *array.shape[1:])
+    rows = jax.vmap(lambda part, local: _take(part, local, 1))(parts, chosen.reshape(shards, -1) % parts.shape[1])
+    return rows.reshape(-1, *array.shape[1:])
 
 
 _runner = functools.lru_cache(maxsize=16)(_Runner)

@@ -1,7 +1,7 @@
 """Proof that a function computes what it did last time, so that tracing it again can be skipped.
 
 A fingerprint holds the function's code and every outside value that the code can read. Anything that could
-change unseen (an array, an object, a module passed around whole) has no fingerprint, and is traced each call.
+change unseen (a large array, an object, a module passed around whole) has no fingerprint, and is traced each call.
 """
 
 import builtins
@@ -16,11 +16,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxopt_lite.engine.devices import on_cpu
+
 _DEPTH = 8  # also ends recursive functions
 _ITEMS = 64
+_VALUES = 4096  # in an array; comparing more would take a noticeable part of the time that tracing does
 _PLAIN = frozenset({type(None), bool, int, str, bytes, range, type(...)})
 _JITTED = type(jax.jit(abs))
-_PURE_MODULES = ("jax.numpy", "jax.lax", "jax.nn", "jax.scipy", "math")
+_PURE_MODULES = ("jax.numpy", "jax.lax", "jax.nn", "jax.scipy", "math", "jaxopt_lite")
 _PURE_BUILTINS = (
     "abs all any bool complex dict enumerate float int isinstance len list map max min pow range reversed "
     "round slice sorted sum tuple zip"
@@ -64,7 +67,14 @@ def _print(value: Any, depth: int) -> Any:
         return weakref.ref(value)  # it replays its own first trace, for us as for any caller
     if isinstance(value, np.number | np.bool_):
         return kind, value.tobytes()
+    if (kind is np.ndarray or _is_on_host(value)) and value.size <= _VALUES and value.dtype.kind in "biufc":
+        return kind, value.dtype, value.shape, getattr(value, "weak_type", False), np.asarray(value).tobytes()
     raise _UnprovableError
+
+
+def _is_on_host(value: Any) -> bool:
+    concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return concrete and isinstance(value.dtype, np.dtype) and on_cpu() and jax.device_count() == 1
 
 
 def _print_function(function: Any, depth: int) -> Hashable:

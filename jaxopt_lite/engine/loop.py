@@ -111,6 +111,19 @@ class Job:
         problem, method = self.problem.careful(), self.method.careful()
         return None if problem is None or method is None else Job(problem, method, self.history)
 
+    def solve(self, limits: Limits, earlier: Loop | None = None) -> Solution:
+        """The whole solve as one computation."""
+        return self.conclude(limits, self.begin(limits, earlier))
+
+    def conclude(self, limits: Limits, loop: Loop) -> Solution:
+        """The rest of a solve, its careful form included."""
+        packing = Packing(loop)
+        loop = packing.unpack(self.advance(packing.pack(loop), limits, packing))
+        solution, careful = self.finish(limits, loop), self.careful()
+        if careful is None:
+            return solution
+        return when(solution.status == RETRY, lambda _: careful.solve(limits, loop), solution)
+
     def begin(self, limits: Limits, earlier: Loop | None = None) -> Loop:
         """The loop before its first step: at the start, or where an earlier attempt left off."""
         if earlier is None:
@@ -151,7 +164,7 @@ class Job:
 
         return steps(carry) if self.method.review is None else lax.while_loop(going, steps_and_review, carry)
 
-    def step_if_running(self, loop: Loop, limits: Limits) -> Loop:
+    def step_if_running(self, limits: Limits, loop: Loop) -> Loop:
         """One iteration, for a lane of a batch."""
         stepped = self._update(loop, self.method.evaluate(self.problem, loop.state), limits)
         stepped = select(loop.status == Status.RUNNING, stepped, loop)
@@ -168,9 +181,9 @@ class Job:
         state, status = self.method.review(self.problem, loop.state, limits.tol)
         return _record(loop, state, Report(jnp.int32(0), status), loop.nit, limits)
 
-    def finish(self, loop: Loop, tol: jax.Array) -> Solution:
+    def finish(self, limits: Limits, loop: Loop) -> Solution:
         state, history = loop.state, loop.history
-        x, cost, status = self.method.answer(self.problem, state, loop.status, tol)
+        x, cost, status = self.method.answer(self.problem, state, loop.status, limits.tol)
         if history is not None:
             history = History(jax.vmap(self.problem.unravel)(history.x), history.cost)
         details = self.problem.describe(x, state, has_failed(status))

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -82,6 +82,25 @@ def stage(caller: Callable[..., Any], arguments: Any, *bound: Any) -> Program:
         arguments: A pytree of arrays like those that the program will be called with.
         bound: Pytrees that hold the user's function and its data. Leaves other than arrays reach it as they are.
     """
+    return _stage(caller, arguments, bound, flat=False)[0]
+
+
+def stage_flat(caller: Callable[..., Any], arguments: Any, *bound: Any) -> tuple[Program, Any]:
+    """Like `stage`, for a program that returns a list of leaves, and the tree that they belong in.
+
+    That tree may hold a user's function, as a `Fit` does. A new lambda there then means no new compilation.
+    """
+    return _stage(caller, arguments, bound, flat=True)
+
+
+class _Trace(NamedTuple):
+    structure: Structure
+    constants: list[Any]
+    tree: Any  # of the result
+    functions: list[tuple[Any, Hashable]]  # those that a flat program was traced from, with their fingerprints
+
+
+def _stage(caller: Callable[..., Any], arguments: Any, bound: Any, flat: bool) -> tuple[Program, Any]:
     leaves, tree = jax.tree.flatten((arguments, bound))
     data = []
     described: list[Hashable] = []
@@ -94,21 +113,26 @@ def stage(caller: Callable[..., Any], arguments: Any, *bound: Any) -> Program:
     count = 1 if type(arguments) is np.ndarray else len(jax.tree.leaves(arguments))
     provable = None not in described and _is_plain(tree)
     known = _memo(caller, tree, _settings(), *described) if provable else []
-    if not known:
+    if not known or (flat and any(fingerprint(function) != then for function, then in known[0].functions)):
         try:
-            structure, constants = _trace(caller, tree, leaves, [_is_data(leaf) for leaf in leaves])
+            trace = _trace(caller, tree, leaves, [_is_data(leaf) for leaf in leaves], flat)
         except TRACER_ERRORS:
             # NumPy calls and boolean masks are fine on the data alone, once that is concrete.
             concrete = [_read_only(leaf) for leaf in leaves]
             try:
-                structure, constants = _trace(caller, tree, concrete, [i < count for i in range(len(leaves))])
+                trace = _trace(caller, tree, concrete, [i < count for i in range(len(leaves))], flat)
             except TRACER_ERRORS as error:
                 raise TypeError(explain(error)) from error
-            return Program([], constants, structure)
-        with jax.core.eval_context():
-            known.append((structure, jax.device_put(constants) if provable else constants))
-    structure, constants = known[0]
-    return Program(data[count:], constants, structure)
+            return Program([], trace.constants, trace.structure), trace.tree
+        if provable:
+            # A device array may share the memory of the NumPy array that it is made from.
+            copies = [array.copy() if isinstance(array, np.ndarray) else array for array in trace.constants]
+            with jax.core.eval_context():
+                trace = trace._replace(constants=jax.device_put(copies))
+            trace.functions.extend(pair for pair in zip(leaves, described, strict=True) if flat and callable(pair[0]))
+        known[:] = [trace]
+    structure, constants, output_tree, _ = known[0]
+    return Program(data[count:], constants, structure), output_tree
 
 
 def _is_data(leaf: Any) -> bool:
@@ -132,7 +156,7 @@ def _is_plain(tree: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _memo(*key: Hashable) -> list[tuple[Structure, list[Any]]]:
+def _memo(*key: Hashable) -> list[_Trace]:
     """The place for the trace of a function that is provably unchanged: empty until it is first traced."""
     return []
 
@@ -140,9 +164,7 @@ def _memo(*key: Hashable) -> list[tuple[Structure, list[Any]]]:
 _structures: weakref.WeakValueDictionary[Hashable, Structure] = weakref.WeakValueDictionary()
 
 
-def _trace(
-    caller: Callable[..., Any], tree: Any, leaves: Sequence[Any], traced: Sequence[bool]
-) -> tuple[Structure, list[Any]]:
+def _trace(caller: Callable[..., Any], tree: Any, leaves: Sequence[Any], traced: Sequence[bool], flat: bool) -> _Trace:
     def fresh(*inputs: Any) -> Any:  # a new function each time, so JAX's own trace cache cannot answer
         remaining = iter(inputs)
         arguments, bound = tree.unflatten(
@@ -153,8 +175,9 @@ def _trace(
     inputs = [leaf for leaf, abstract in zip(leaves, traced, strict=True) if abstract]
     closed, output = jax.make_jaxpr(fresh, return_shape=True)(*inputs)
     graph, constants = lift(closed)
+    output, output_tree = jax.tree.flatten(output) if flat else (output, None)
     dtypes = [leaf.dtype for leaf in (*leaves[: tree.children()[0].num_leaves], *jax.tree.leaves(output))]
     dtypes = [jax.dtypes.canonicalize_dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
     eps = max((float(jnp.finfo(dtype).eps) for dtype in dtypes), default=0.0)
     key = graph.key(), tree.children()[0], jax.tree.structure(output), _settings()
-    return _structures.setdefault(key, Structure(graph, output, eps)), constants
+    return _Trace(_structures.setdefault(key, Structure(graph, output, eps)), constants, output_tree, [])

@@ -59,17 +59,15 @@ class NewtonRaphson(Method):
         newton = -solve(columns.T, values, sizes)
 
         weights = 1 / state.sizes if trial.size > 1 else 1
-        shrinkage = norm(weights * values) / norm(weights * state.values)
-        accept = is_start | (shrinkage <= 1 - 1e-4 * state.fraction)
+        size, before = norm(weights * values), norm(weights * state.values)
+        accept = is_start | (size < (1 - 1e-4 * state.fraction) * before)
         # Near a simple root F collapses, and the next step is then as good as the error that is left.
-        finishes = ~is_start & (shrinkage <= 1e-3) & jnp.all(jnp.abs(newton) <= tol * jnp.abs(trial))
+        finishes = ~is_start & (size <= 1e-3 * before) & jnp.all(jnp.abs(newton) <= tol * jnp.abs(trial))
         solved = jnp.all(jnp.abs(values) <= 4 * problem.eps * terms)
         regular = jnp.all(jnp.isfinite(newton + terms))
 
         refused = state._replace(fraction=jnp.where(at_zero, state.fraction, state.fraction / 2))
-        moved = State(
-            jnp.where(finishes, trial + newton, trial), values, sizes, newton, jnp.ones_like(shrinkage), at_zero
-        )
+        moved = State(jnp.where(finishes, trial + newton, trial), values, sizes, newton, jnp.ones_like(size), at_zero)
         following = select(accept, moved, refused)._replace(tried_zero=state.tried_zero | at_zero)
         stuck = jnp.where(accept, ~regular, following.fraction < 1e-3)
         status = jnp.where(stuck, RETRY, jnp.where(accept & (solved | finishes), Status.CONVERGED, Status.RUNNING))

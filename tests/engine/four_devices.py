@@ -1,5 +1,6 @@
 """Run by test_devices.py, in a process with four CPU devices."""
 
+import functools
 import re
 
 import jax
@@ -9,6 +10,7 @@ import optax
 from numpy.testing import assert_allclose
 
 import jaxopt_lite as jl
+from jaxopt_lite.engine import epochs
 from jaxopt_lite.engine.blocks import sharded_map
 from jaxopt_lite.engine.tracing import call, stage
 
@@ -72,11 +74,21 @@ def main():
         == []
     )
 
+    sizes = []
+
+    def watched(tree, shards):
+        runner = epochs._Runner(tree, shards)
+        run = runner.run
+        runner.run = lambda *inputs: sizes.extend(exchanged(run.lower(*inputs).compile())) or run(*inputs)
+        return runner
+
+    epochs._runner = functools.cache(watched)
     trained = [
         jl.minimize_stochastic(loss, [1, 1], d, method=optax.adam(0.05), batch_size=400)
         for d in ((T, Y), jl.shard((T, Y)))
     ]
     assert_allclose(*([*result.x, result.cost] for result in trained), rtol=1e-9)
+    assert 0 < max(sizes) <= 2  # the gradient
     print("agreed")
 
 
