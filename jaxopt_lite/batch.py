@@ -51,7 +51,7 @@ def batch(solve: Callable[..., Any], *arrays: Any, ndim: int = 1, where: Any = N
         raise ValueError(f"where holds {where.dtype} in shape {where.shape}. Give booleans in shape {shape}.")
 
     rows = [jax.ShapeDtypeStruct(leaf.shape[ndim:], jax.dtypes.canonicalize_dtype(_dtype(leaf))) for leaf in leaves]
-    program, output_tree = stage_flat(_call_solve, tree.unflatten(rows), solve)
+    program, output_tree = stage_flat(_call_solve, jax.tree.unflatten(tree, rows), solve)
     if any(map(is_sharded, leaves)):
         outputs = _on_shards(program, leaves, ndim, where)
     else:

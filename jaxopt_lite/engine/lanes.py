@@ -38,7 +38,8 @@ def _solve_many(size: int, is_batched: Any, job: Job, limits: Limits) -> tuple[S
     def on_element(function: Callable[..., Any]) -> Callable[..., Any]:
         def apply(element: list[jax.Array], *rest: Any) -> Any:
             parts = iter(element)
-            return function(*tree.unflatten(next(parts) if f else a for a, f in zip(leaves, flags, strict=True)), *rest)
+            merged = [next(parts) if flag else leaf for leaf, flag in zip(leaves, flags, strict=True)]
+            return function(*jax.tree.unflatten(tree, merged), *rest)
 
         return apply
 
