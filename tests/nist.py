@@ -111,3 +111,9 @@ def linear(name):
     y, *x = np.loadtxt(section(text, "Data")).T
     x = np.transpose(x) if len(x) > 1 else x[0][:, None] ** orders[orders > 0]
     return Linear(x, y, orders[0] == 0, params, stderr, float(re.search(r"R-Squared +(\S+)", text)[1]))
+
+
+def perturbed_starts(name, count=10):
+    """`count` starts near each published one, with every parameter between half and twice its published value."""
+    starts = np.repeat(nonlinear(name).starts, count, axis=0)
+    return starts * 2 ** np.random.default_rng(list(MODELS).index(name)).uniform(-1, 1, starts.shape)
