@@ -17,6 +17,8 @@ from jaxopt_lite.engine.lanes import block_size, map_slices
 from jaxopt_lite.engine.pacing import steps_per_slice
 from jaxopt_lite.engine.tracing import Program
 
+_MOST_RESULT_VALUES = 2**24  # in one call, which a history for each row soon fills
+
 
 def map_blocks(
     program: Program,
@@ -34,6 +36,8 @@ def map_blocks(
     workers = devices * (max(1, (os.cpu_count() or 1) // len(devices)) if on_cpu() else 1)
     share = math.ceil(count / len(workers))
     rounded = 2 ** math.ceil(math.log2(share))  # so that similar counts compile once
+    result_values = max(1, sum(spec.size for spec in program.output))
+    rounded = min(rounded, 2 ** (_MOST_RESULT_VALUES // result_values // 2).bit_length())
     group = min(rounded, block_size(row_values))
     capacity = min(rounded // group, 32 if on_cpu() else 1)
     mapper = _mapper(program.structure, group, capacity)
@@ -57,6 +61,7 @@ def map_blocks(
     # The first call compiles, in this thread, which alone has the caller's JAX settings.
     start = done = 0 if mapper.is_compiled else work(0, min(count, group))
     mapper.is_compiled, x64 = True, jax.enable_x64.value
+    report(done)
 
     def work_in_thread(start: int, stop: int) -> int:
         with jax.enable_x64(x64):
