@@ -14,8 +14,10 @@ from jaxopt_lite.controls import progress_bar, warn
 from jaxopt_lite.engine.blocks import map_blocks, sharded_map
 from jaxopt_lite.engine.devices import is_sharded
 from jaxopt_lite.engine.tracing import Program, is_eager, stage_flat
-from jaxopt_lite.inputs import as_array, as_count, as_rows, is_list_of_numbers
+from jaxopt_lite.inputs import as_array, as_count, as_rows, is_list_of_numbers, require_aligned, widened
 from jaxopt_lite.status import Outcome, Status, has_failed
+
+_RESULT_BYTES = 2**33
 
 
 def batch(solve: Callable[..., Any], *arrays: Any, ndim: int = 1, where: Any = None, progress: bool = False) -> Any:
@@ -44,10 +46,11 @@ def batch(solve: Callable[..., Any], *arrays: Any, ndim: int = 1, where: Any = N
             "batch manages memory from Python, so it cannot run under jit, vmap or grad. Use jax.vmap there."
         )
     ndim = as_count(ndim, "ndim", 1)
+    require_aligned(arrays=arrays, where=where)
     leaves, tree = jax.tree.flatten(arrays, is_leaf=is_list_of_numbers)
     leaves = [leaf if isinstance(leaf, np.ndarray) else as_array(leaf, "arrays") for leaf in leaves]
     shape = _leading_shape(leaves, ndim)
-    if where is not None and ((where := as_array(where, "where")).shape != shape or where.dtype != bool):
+    if where is not None and ((where := as_array(where, "where").copy()).shape != shape or where.dtype != bool):
         raise ValueError(f"where holds {where.dtype} in shape {where.shape}. Give booleans in shape {shape}.")
 
     rows = [jax.ShapeDtypeStruct(leaf.shape[ndim:], jax.dtypes.canonicalize_dtype(_dtype(leaf))) for leaf in leaves]
@@ -83,11 +86,12 @@ def shard(data: Any) -> Any:
             f"{-rows % count} that count for nothing: with an infinite sigma in a fit, or a false `where` in a batch."
         )
     sharding = NamedSharding(Mesh(jax.devices(), "rows"), jax.P("rows"))
-    return jax.tree.map(lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__), data)
+    # Copies, since a device may share the memory of the array that it is given.
+    return jax.tree.map(lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, lambda i: leaf[i].copy()), data)
 
 
 def _call_solve(rows: tuple[Any, ...], solve: Callable[..., Any]) -> Any:
-    return solve(*rows)
+    return solve(*jax.tree.map(widened, rows))
 
 
 def _leading_shape(leaves: list[Any], ndim: int) -> tuple[int, ...]:
@@ -103,7 +107,7 @@ def _leading_shape(leaves: list[Any], ndim: int) -> tuple[int, ...]:
 def _dtype(leaf: Any) -> Any:
     """Masked values become NaN."""
     dtype = as_array(np.asarray(leaf[:0]), "arrays").dtype if isinstance(leaf, np.ndarray) else leaf.dtype
-    return np.result_type(dtype, np.float32) if np.ma.isMaskedArray(leaf) else dtype
+    return np.dtype(float) if np.ma.is_masked(leaf) and dtype.kind in "biu" else dtype
 
 
 def _blank(dtype: Any) -> Any:
@@ -114,6 +118,13 @@ def _in_blocks(program: Program, leaves: list[Any], shape: tuple[int, ...], wher
     chosen = None if where is None else np.flatnonzero(np.asarray(where))
     count = math.prod(shape) if chosen is None else len(chosen)
     leaves = [leaf if isinstance(leaf, np.ndarray) else np.asarray(leaf) for leaf in leaves]
+    dtypes = list(map(_dtype, leaves))
+    if (size := math.prod(shape) * sum(spec.size * spec.dtype.itemsize for spec in program.output)) > _RESULT_BYTES:
+        raise ValueError(
+            f"The results of {math.prod(shape):,} problems would take {size / 2**30:.1f} GiB, and the limit is 8 GiB. "
+            "Let solve return only what you need, such as fit.params and fit.stderr without the covariance or the "
+            "history, or call batch on parts of the arrays."
+        )
     outputs = [np.empty((math.prod(shape), *spec.shape), spec.dtype) for spec in program.output]
     for output in outputs if chosen is not None else ():
         output.fill(_blank(output.dtype))
@@ -125,7 +136,7 @@ def _in_blocks(program: Program, leaves: list[Any], shape: tuple[int, ...], wher
         index = places(start, stop)
         if len(shape) > 1:  # not by reshaping, which would copy a transposed stack whole
             index = np.unravel_index(np.r_[index], shape)
-        return [as_array(leaf[index], "arrays").astype(_dtype(leaf), copy=False) for leaf in leaves]
+        return [as_array(a[index], "arrays").astype(dtype, copy=False) for a, dtype in zip(leaves, dtypes, strict=True)]
 
     def write(start: int, stop: int, found: list[np.ndarray]) -> None:
         for output, part in zip(outputs, found, strict=True):

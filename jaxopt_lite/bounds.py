@@ -70,7 +70,7 @@ def _from_sides(bounds: Any) -> Bounds:
 def _from_pairs(bounds: Any, x0: Any) -> Bounds:
     leaves, tree = jax.tree.flatten(x0)
     sizes = [leaf.size for leaf in leaves]
-    table = bounds if isinstance(bounds, np.ndarray | jax.Array) else _pair_table(bounds)
+    table = as_floats(bounds, "bounds") if isinstance(bounds, np.ndarray | jax.Array) else _pair_table(bounds)
     if table.shape != (sum(sizes), 2) and not (table.shape == (2,) and sizes == [1]):
         raise ValueError(
             f"bounds has shape {table.shape}, but minimize takes one (low, high) pair for each of the {sum(sizes)} "

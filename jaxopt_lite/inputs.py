@@ -4,6 +4,7 @@ import cmath
 import contextlib
 import math
 import numbers
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +24,8 @@ def as_array(value: Any, name: str) -> Any:
         return automatically_sharded(value)
     if isinstance(value, list | tuple) and is_traced(value):
         return jnp.asarray(value)
+    if isinstance(value, list | tuple) and np.ma.MaskedArray in map(type, value):
+        value = np.ma.stack(value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         return np.ma.filled(value.astype(np.result_type(value, float)), np.nan)
     try:
@@ -40,6 +43,8 @@ def as_array(value: Any, name: str) -> Any:
             f"{name} holds dates or durations. Convert them to numbers in the unit that you want, for example "
             "(t - t[0]) / np.timedelta64(1, 's')."
         )
+    if array.dtype.names:
+        raise TypeError(f"{name} is a structured array. Give one of its fields, or a dict of them.")
     if array.dtype.kind in "US":
         raise TypeError(f"{name} holds text. Convert it to numbers first.")
     dtype = {"g": np.dtype(float), "G": np.dtype(complex)}.get(array.dtype.char, array.dtype.newbyteorder("="))
@@ -51,9 +56,27 @@ def _is_ready(value: Any) -> bool:
 
 
 def as_floats(value: Any, name: str) -> Any:
-    """Like `as_array`, with integers and booleans as floats."""
+    """Like `as_array`, with integers, booleans and float16 as float64."""
+    if _is_ready(value):
+        return value
     array = as_array(value, name)
-    return array.astype(float) if array.dtype.kind in "biu" else array
+    return array.astype(float) if array.dtype.kind in "biu" or array.dtype.char == "e" else array
+
+
+def widened(array: Any, bits: int = 64) -> Any:
+    """Narrow numbers in a type in which the user's `x - y` or `x**2` does not wrap around or overflow.
+
+    Integers stay integers, since they may be indices. Booleans may be masks, and pairs of uint32 random keys.
+    """
+    dtype = array.dtype
+    if dtype == np.uint32 and array.shape[-1:] == (2,):
+        return array
+    if dtype == np.float16:
+        return array.astype(jax.dtypes.canonicalize_dtype(f"float{bits}"))
+    if jnp.issubdtype(dtype, jnp.integer) and dtype != np.int64:
+        wide = np.promote_types(dtype, f"int{bits}") if dtype != np.uint64 else np.int64
+        return array.astype(jax.dtypes.canonicalize_dtype(wide))
+    return array
 
 
 def all_finite(array: Any) -> bool:
@@ -117,7 +140,7 @@ def as_start(x0: Any, name: str = "x0") -> Any:
 
 
 def _as_parameters(value: Any, name: str) -> Any:
-    array = as_floats(value, name)
+    array = value if _is_ready(value) or getattr(value, "dtype", None) == np.float16 else as_floats(value, name)
     if array.dtype not in _FLOATS:
         remedy = "Give real and imaginary parts apart." if array.dtype.kind == "c" else "Use float32 or float64."
         raise TypeError(f"{name} has dtype {array.dtype}. {remedy}")
@@ -135,10 +158,11 @@ def is_table(value: Any) -> bool:
 
 
 def as_args(args: Any) -> tuple[Any, ...]:
-    """The extra arguments of a function. Lists of numbers and array-likes become arrays; the rest stays."""
+    """The extra arguments of a function. Lists of numbers and array-likes become wide arrays; the rest stays."""
     args = args if isinstance(args, tuple) else (args,)
     if all(_is_ready(arg) or isinstance(arg, jax.Array) for arg in args):
-        return tuple(as_array(arg, "args") for arg in args)
+        return tuple(arg if _is_ready(arg) else widened(as_array(arg, "args")) for arg in args)
+    require_aligned(args=args)
     return jax.tree.map_with_path(_as_argument, args, is_leaf=is_list_of_numbers)
 
 
@@ -148,11 +172,11 @@ def is_list_of_numbers(value: Any) -> bool:
 
 def _as_argument(path: Any, value: Any) -> Any:
     name = "args" + jax.tree_util.keystr(path)
-    _require_unmasked(value, name)
+    _require_plain(value, name)
     is_series = hasattr(value, "to_numpy") and np.ndim(value) == 1
-    if isinstance(value, np.ndarray | jax.Array) or is_series or is_list_of_numbers(value):
+    if isinstance(value, np.ndarray | np.number | jax.Array) or is_series or is_list_of_numbers(value):
         with contextlib.suppress(TypeError):  # labels and dates are the function's own business
-            return as_array(value, name)
+            return widened(as_array(value, name))
     return value
 
 
@@ -161,9 +185,10 @@ def as_rows(data: Any) -> Any:
 
     def convert(path: Any, value: Any) -> Any:
         name = "data" + jax.tree_util.keystr(path)
-        _require_unmasked(value, name)
+        _require_plain(value, name)
         return as_array(value, name)
 
+    require_aligned(data=data)
     data = jax.tree.map_with_path(convert, data, is_leaf=is_list_of_numbers)
     lengths = {len(leaf) if leaf.ndim else 0 for leaf in jax.tree.leaves(data)}
     if len(lengths) != 1 or 0 in lengths:
@@ -174,9 +199,34 @@ def as_rows(data: Any) -> Any:
     return data
 
 
-def _require_unmasked(value: Any, name: str) -> None:
+def _require_plain(value: Any, name: str) -> None:
+    if hasattr(value, "iloc") and value.ndim == 2:
+        raise TypeError(
+            f"{name} is a DataFrame, which JAX cannot compute with. Pass dict(frame) to read its columns by name, or "
+            "frame.to_numpy() for a matrix."
+        )
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked values, and JAX would ignore the mask. Drop those rows first.")
+
+
+def require_aligned(**columns: Any) -> None:
+    """pandas would pair rows by label, and NumPy by position. Refuse where the two differ."""
+    firsts: dict[int, tuple[str, Any]] = {}  # by length
+    for name, index in (pair for key, value in columns.items() for pair in _row_labels(value, key)):
+        first, expected = firsts.setdefault(len(index), (name, index))
+        if not index.equals(expected):
+            raise ValueError(
+                f"{name} has other index labels than {first}, or another order, so it is unclear which rows belong "
+                f"together. Use {name}.reindex({first}.index) to pair them by label, or .to_numpy() by position."
+            )
+
+
+def _row_labels(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if hasattr(value, "iloc"):
+        yield name, value.index
+    elif isinstance(value, Mapping | tuple) or (isinstance(value, list) and value and hasattr(value[0], "iloc")):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _row_labels(part, f"{name}[{key!r}]")
 
 
 def as_cost(cost: Any) -> jax.Array:

@@ -1,5 +1,6 @@
 """Descent on batches of rows."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lite.controls import progress_bar, warn
+from jaxopt_lite.controls import progress_bar, require_history_room, require_same_layout, warn
 from jaxopt_lite.engine.epochs import Batches
 from jaxopt_lite.engine.tracing import is_eager
-from jaxopt_lite.inputs import as_count, as_rows, as_start
+from jaxopt_lite.inputs import as_count, as_rows, as_start, widened
 from jaxopt_lite.methods import GradientDescent
 from jaxopt_lite.methods.batch_step import BatchStep, Training
 from jaxopt_lite.methods.transformation import is_transformation
@@ -69,7 +70,12 @@ def minimize_stochastic(
     batches = Batches(as_rows(data), 2**62 if batch_size is None else as_count(batch_size, "batch_size", 1))
     x, training, epoch = _begin(transformation, x0, as_count(seed, "seed", 0), resume)
     seed = int(training.seed)
+    if history:
+        require_history_room(x, epochs, "epochs", epoch if resume and resume.history else 0)
+    fun = _on_wide_rows(fun, 8 * max(leaf.dtype.itemsize for leaf in jax.tree.leaves(x)))
     steps = {size: BatchStep.of(fun, transformation, x, training, batches.shapes(size)) for size in batches.sizes}
+    for step in steps.values():
+        require_same_layout(step.loss, x, None)
     losses = {size: step.without_update() for size, step in steps.items()}
 
     def mean_loss() -> float:
@@ -110,6 +116,11 @@ def minimize_stochastic(
     return result(cost, status, History(*jax.tree.map(lambda *rows: np.concatenate(rows), *path)) if path else None)
 
 
+def _on_wide_rows(fun: Callable[..., Any], bits: int) -> Callable[..., Any]:
+    """Widens a batch at a time, so that the data keeps its size, and only to the precision of the parameters."""
+    return functools.wraps(fun)(lambda x, rows, **key: fun(x, jax.tree.map(lambda a: widened(a, bits), rows), **key))
+
+
 def _as_transformation(method: Any) -> Any:
     if is_transformation(method):
         return method
@@ -123,7 +134,7 @@ def _as_transformation(method: Any) -> Any:
 
 def _begin(transformation: Any, x0: Any, seed: int, resume: Result | None) -> tuple[Any, Training, int]:
     if resume is None:
-        x = jax.device_put(as_start(x0))
+        x = jax.device_put(jax.tree.map(lambda leaf: leaf.copy(), as_start(x0)))  # a device may share its memory
         state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), transformation.init(x))
         return x, Training(state, *jax.device_put((np.int32(seed), np.int32(0)))), 0
     if not isinstance(getattr(resume, "state", None), Training):

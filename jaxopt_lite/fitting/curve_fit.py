@@ -15,12 +15,13 @@ from jaxopt_lite.engine.tracing import stage
 from jaxopt_lite.fitting.covariance import require_room
 from jaxopt_lite.fitting.curve import Curve
 from jaxopt_lite.fitting.fit import Design, Fit
-from jaxopt_lite.fitting.missing import omits, require_aligned, with_gaps
+from jaxopt_lite.fitting.missing import omits, with_gaps
 from jaxopt_lite.fitting.model import CurveModel, call_model, labels_read, map_predictors
 from jaxopt_lite.fitting.observations import observe
-from jaxopt_lite.fitting.parameters import as_parameters
+from jaxopt_lite.fitting.parameters import as_parameters, in_order
 from jaxopt_lite.fitting.scipy_options import translate
 from jaxopt_lite.fitting.starts import as_starts, best_start
+from jaxopt_lite.inputs import require_aligned
 from jaxopt_lite.methods import resolve
 from jaxopt_lite.methods.trust_region import TrustRegion
 from jaxopt_lite.problems.losses import as_loss
@@ -82,10 +83,9 @@ def curve_fit(
     method = resolve("lm" if method in (None, "trf", "dogbox") else method, TrustRegion)
     robust, omit, poisson = as_loss(loss, f_scale), omits(nan_policy), _is_poisson(noise, sigma, loss)
     names, free, start, box, values = parameters = as_parameters(f, p0, bounds, fixed)
-    require_room(len(free), "curve_fit")
+    require_room(len(names), "curve_fit")
     if type(ydata) is not np.ndarray or type(xdata) is not np.ndarray:
-        predictors = dict(enumerate(xdata)) if type(xdata) is tuple else xdata if type(xdata) is dict else {}
-        require_aligned(ydata=ydata, xdata=xdata, sigma=sigma, **{f"xdata[{k!r}]": v for k, v in predictors.items()})
+        require_aligned(ydata=ydata, xdata=xdata, sigma=sigma)
 
     x_gaps: list[Any] = []
 
@@ -104,7 +104,9 @@ def curve_fit(
     problem = Curve(model, start, box, jac or "auto", robust, observations, poisson, known_scale)
     controls = Controls(tol, maxiter, history, progress, callback)
     if starts is not None:
-        problem = replace(problem, x0=best_start(problem, method, as_starts(starts, parameters), controls))
+        problem = replace(
+            problem, x0=best_start(problem, method, as_starts(in_order(starts, names), parameters), controls)
+        )
     kind = "robust" if robust else noise
     design = Design(names, free, CurveModel(f, labels), kind, sigma is not None, known_scale)
     return solve(problem, method, functools.partial(_fit, design, values), controls)

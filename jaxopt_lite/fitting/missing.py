@@ -48,15 +48,3 @@ def kept(gaps: list[Any], shape: tuple[int, ...]) -> Any:
     if isinstance(keep, np.ndarray) and not keep.any():
         raise ValueError("Every observation is missing or has no weight, so there is nothing to fit.")
     return keep
-
-
-def require_aligned(**columns: Any) -> None:
-    """pandas would pair rows by label, and NumPy by position. Refuse where the two differ."""
-    labelled = [(name, value.index) for name, value in columns.items() if hasattr(value, "iloc")]
-    for name, index in labelled[1:]:
-        first, expected = labelled[0]
-        if len(index) == len(expected) and not index.equals(expected):
-            raise ValueError(
-                f"{name} has other index labels than {first}, or another order, so it is unclear which rows belong "
-                f"together. Use {name}.reindex({first}.index) to pair them by label, or .to_numpy() by position."
-            )

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxopt_lite.engine.devices import full_precision
 from jaxopt_lite.engine.tracing import stage
-from jaxopt_lite.inputs import as_floats, join
+from jaxopt_lite.inputs import as_floats, join, require_aligned
 
 
 class _Signature(NamedTuple):
@@ -125,7 +125,7 @@ def labels_read(f: Callable[..., Any], xdata: Any, start: Any, extras: Any) -> t
 
     def fetch(label: Hashable) -> Any:
         read.add(label)
-        return as_floats(columns[label], f"xdata[{label!r}]")
+        return as_floats(columns[label], f"xdata[{label!r}]").copy()  # the model may change it in place
 
     stage(call_model, start, f, _Columns(columns, fetch), extras)
     return tuple(label for label in columns if label in read)
@@ -138,6 +138,7 @@ class CurveModel(NamedTuple):
     labels: tuple[Hashable, ...] | None
 
     def convert(self, x: Any) -> Any:
+        require_aligned(x=x)
         return map_predictors(as_floats, x, self.labels)
 
     def __call__(self, params: jax.Array, x: Any) -> jax.Array:

@@ -22,8 +22,7 @@ class Parameters(NamedTuple):
 
 
 def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Parameters:
-    if type(p0) is not np.ndarray and hasattr(p0, "iloc") and all(isinstance(label, str) for label in p0.index):
-        p0 = p0.to_dict()
+    p0 = p0 if type(p0) is np.ndarray else _labels_as_keys(p0)
     guessed = p0 is None or isinstance(p0, Mapping)
     if guessed:
         names = parameter_names(f, None)
@@ -45,7 +44,7 @@ def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Pa
             ],
             "p0",
         ).astype(start.dtype)
-    held = _held(fixed, names, start)
+    held = _held(_labels_as_keys(fixed), names, start)
     if box.bounded and not is_traced(box):
         held = {names[i]: box.lower[i] for i in everything if box.lower[i] == box.upper[i]} | held
     if held:
@@ -59,6 +58,22 @@ def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Pa
     if not free.size:
         raise ValueError("Every parameter is fixed, so there is nothing to fit. Free at least one.")
     return Parameters(names, tuple(free.tolist()), start[free], jax.tree.map(lambda side: side[free], box), start)
+
+
+def in_order(starts: Any, names: tuple[str, ...]) -> Any:
+    """A DataFrame of starts with its named columns in the order of the parameters."""
+    if hasattr(starts, "columns") and all(isinstance(label, str) for label in starts.columns):
+        _by_name(starts, "starts", names)
+        return starts[[name for name in names if name in starts]]
+    return starts
+
+
+def _labels_as_keys(values: Any) -> Any:
+    """A Series or a DataFrame's only row, if it is labelled with names, means what a dict does."""
+    if hasattr(values, "columns") and len(values) == 1:
+        values = values.iloc[0]
+    is_named = hasattr(values, "iloc") and values.ndim == 1 and all(isinstance(label, str) for label in values.index)
+    return values.to_dict() if is_named else values
 
 
 def _by_name(values: Mapping[str, Any], argument: str, names: tuple[str, ...]) -> dict[str, Any]:
@@ -77,11 +92,12 @@ def _vector(values: list[Any], argument: str) -> Any:
 
 
 def _as_sides(bounds: Any, names: tuple[str, ...]) -> Any:
-    if isinstance(bounds, Bounds):
+    bounds = _labels_as_keys(bounds)
+    if isinstance(bounds, tuple | list) and len(bounds) == 2:
         return Bounds(
             *(
                 [_by_name(side, "bounds", names).get(name) for name in names] if isinstance(side, Mapping) else side
-                for side in bounds
+                for side in map(_labels_as_keys, bounds)
             )
         )
     if not isinstance(bounds, Mapping):
@@ -103,5 +119,7 @@ def _inside(box: Box, i: int) -> Any:
 def _held(fixed: Any, names: tuple[str, ...], start: Any) -> dict[str, Any]:
     if isinstance(fixed, Mapping):
         return _by_name(fixed, "fixed", names)
-    listed = _by_name(dict.fromkeys([fixed] if isinstance(fixed, str) else fixed or ()), "fixed", names)
+    listed = _by_name(
+        dict.fromkeys([fixed] if isinstance(fixed, str) else () if fixed is None else fixed), "fixed", names
+    )
     return {name: start[names.index(name)] for name in listed}

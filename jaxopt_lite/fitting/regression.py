@@ -1,5 +1,6 @@
 """`linear_regression`."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,10 +15,10 @@ from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.fitting.covariance import require_room
 from jaxopt_lite.fitting.fit import Design, Fit
 from jaxopt_lite.fitting.linear import Line, Table, solve_linear
-from jaxopt_lite.fitting.missing import kept, omits, require_aligned, with_gaps
+from jaxopt_lite.fitting.missing import kept, omits, with_gaps
 from jaxopt_lite.fitting.model import named_columns
 from jaxopt_lite.fitting.statistics import from_scipy
-from jaxopt_lite.inputs import as_floats, is_traced, join, require_none
+from jaxopt_lite.inputs import as_floats, is_traced, join, require_aligned, require_none
 from jaxopt_lite.problems.linear_algebra import matmul
 from jaxopt_lite.status import Status
 
@@ -64,10 +65,12 @@ class LinearModel(NamedTuple):
 
     def convert(self, x: Any) -> Any:
         """Rows of predictors. A flat list is one row, or for a single predictor one value to a row."""
+        require_aligned(x=x)
         if self.labels is not None and _is_labelled(x) and (self.width > 1 or not hasattr(x, "name")):
             columns = [as_floats(column, f"x[{label!r}]") for label, column in named_columns(x, self.labels).items()]
-            return jnp.stack(jnp.broadcast_arrays(*columns), axis=-1)
-        x = as_floats(x, "x")
+            xp = jnp if is_traced(columns) else np
+            return xp.stack(xp.broadcast_arrays(*columns), axis=-1)
+        x = as_floats(x, "x").copy()  # JAX may read it after the caller has moved on
         if self.width == 1 and x.ndim < 2:
             return x[..., None]
         if x.shape[-1:] != (self.width,):
@@ -101,13 +104,15 @@ def linear_regression(
         ('intercept', 'dose') [0.9 1.4] 0.7
     """
     omit, intercept = omits(nan_policy), bool(intercept)
-    require_aligned(y=y, X=X, weights=weights, **({f"X[{k!r}]": v for k, v in X.items()} if type(X) is dict else {}))
+    require_aligned(y=y, X=X, weights=weights)
+    if isinstance(X, Mapping) or hasattr(X, "columns"):  # before each column is read
+        require_room(intercept + len(X.keys()), "linear_regression")
     table, labels = _as_table(X, y, weights, omit)
     width = table.x.shape[1]
+    require_room(intercept + width, "linear_regression")
     names = (*["intercept"] * intercept, *(map(str, labels) if labels else (f"x{i + 1}" for i in range(width))))
-    if repeated := sorted({name for name in names if names.count(name) > 1}):
+    if repeated := sorted(name for name, count in Counter(names).items() if count > 1):
         raise ValueError(f"X has a second column named {join(list(map(repr, repeated)))}. Rename it, or drop it.")
-    require_room(len(names), "linear_regression")
 
     line = _solve(table, intercept)
     design = Design(
@@ -124,11 +129,9 @@ def _solve(table: Table, intercept: bool) -> Line:
 
     if is_eager():
         line = solve_linear(table, intercept, False)
-        return (
-            solve_linear(table, intercept, True)
-            if needs_care(line._replace(inflation=np.asarray(line.inflation)))
-            else line
-        )
+        if needs_care(line._replace(inflation=np.asarray(line.inflation))):
+            return jax.block_until_ready(solve_linear(table, intercept, True))  # it may be reading the caller's arrays
+        return line
 
     def reference(table: Table) -> Line:
         line = solve_linear(table, intercept, False)
