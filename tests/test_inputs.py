@@ -130,6 +130,7 @@ def fit_line(*args):
         (lambda: jl.linear_regression({"u": LINE_X}, LINE_Y).predict({"u": SERIES, "v": SERIES[::-1]}), "other index"),
         (lambda: jl.curve_fit(line, LINE_X, LINE_Y).predict((SERIES, SERIES[::-1])), r"x\[1\] has other index"),
         (lambda: fit_line(FRAME, LINE_Y), r"args\[0\] is a DataFrame.*dict\(frame\).*to_numpy"),
+        (lambda: jl.curve_fit(line, LINE_X, LINE_Y).predict(LINE_X, "prediction", sigma=FRAME[["v"]]), r"\(4, 1\)"),
         (lambda: mean_of(FRAME), "data is a DataFrame"),
         (lambda: fit_line(LINE_X, np.ma.masked_equal(LINE_Y, 2)), r"args\[1\] has masked values"),
         (lambda: fit_line(LINE_X, LINE_Y[:, None]), r"column of shape \(4, 1\).*ravel"),

@@ -134,7 +134,7 @@ def _pure_functions(_modules_loaded: int) -> dict[int, Any]:
         if ".".join(name.split(".")[:2]) in _PURE_MODULES:
             found += [
                 value
-                for attribute, value in vars(module).items()
+                for attribute, value in list(vars(module).items())
                 if callable(value) and not attribute.startswith(("_", "load", "from"))  # these read files
             ]
     return {id(value): value for value in found}

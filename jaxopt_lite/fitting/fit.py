@@ -168,7 +168,10 @@ class Fit(Outcome):
         if interval == "prediction" and design.noise == "poisson":
             return Band(value, *(from_scipy(_count_quantile, p, value, stderr) for p in (tail(level), 1 - tail(level))))
         if interval == "prediction":
-            noise = self._statistics.deviation[new_axes] * as_floats(1 if sigma is None else sigma, "sigma")
+            sigma = as_floats(1 if sigma is None else sigma, "sigma")
+            if sigma.size != 1 and sigma.shape not in (value.shape[k:] for k in range(value.ndim)):
+                raise ValueError(f"sigma has shape {sigma.shape}. Give one number, or the shape {value.shape}.")
+            noise = self._statistics.deviation[new_axes] * (sigma.reshape(()) if sigma.size == 1 else sigma)
             stderr = jnp.hypot(stderr.real, noise) + (
                 1j * jnp.hypot(stderr.imag, noise) if jnp.iscomplexobj(value) else 0
             )
