@@ -33,14 +33,15 @@ class Status(enum.IntEnum):
 # These never reach the user.
 RETRY = -1  # the quick form of a problem hands over to its careful form
 REVIEW = -2  # the method wants a closer look at its point
+ON_KINK = -3  # converged, but to a solution that has no derivative
 
 _MESSAGES = {
     Status.CONVERGED: "Converged to a local solution.",
     Status.COMPLETED: "Ran for the set length. Convergence was not tested.",
     Status.MAX_ITERATIONS: ("Reached maxiter before converging. Raise maxiter, start closer, or try another method."),
     Status.STALLED: (
-        "No step improves on this point, yet it is not a solution. Look for a kink, a jump, noise or NaN in "
-        "the function near it, add bounds that keep it in the function's domain, or try another start."
+        "No step improves on this point, yet it cannot be shown to be a solution. Look for a kink, a jump, noise or "
+        "NaN in the function near it, add bounds that keep it in its domain, or try another start."
     ),
     Status.NONFINITE: (
         "The function or its derivative is NaN or infinite at the start. Check the data, and start where "

@@ -21,7 +21,7 @@ from jaxopt_lite.engine.implicit import differentiable
 from jaxopt_lite.engine.loop import Job, Limits, Loop, Solution
 from jaxopt_lite.engine.pacing import SLICE_SECONDS, steps_per_slice
 from jaxopt_lite.engine.packing import Packing
-from jaxopt_lite.status import RETRY, Status
+from jaxopt_lite.status import ON_KINK, RETRY, Status
 
 _FIRST_SLICE = 256  # iterations at most: new data may make them slower than they were last time
 _RUNNING = int(Status.RUNNING)
@@ -51,6 +51,7 @@ def run_in_slices(
             started = time.perf_counter()
             carry, x, details, cost, history = solver.slice(leaves, carry, earlier, *controls)
             status, done, nfev = map(int, np.asarray(carry[0])[:3].tolist())
+            status = 0 if status == ON_KINK else status
             seconds = agreed(time.perf_counter() - started, carry[0])
             if status in (_RUNNING, RETRY) or seconds > SLICE_SECONDS:
                 steps = solver.pace = steps_per_slice(done - nit, seconds)

@@ -9,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.engine.loop import Problem, Solution
-from jaxopt_lite.status import Status
+from jaxopt_lite.status import ON_KINK, Status
 
 
 def differentiable(problem: Problem, solution: Solution, solution_change: Callable[..., jax.Array]) -> Solution:
@@ -26,7 +26,7 @@ def differentiable(problem: Problem, solution: Solution, solution_change: Callab
             return _jvp(lambda leaves: function(jax.tree.unflatten(tree, leaves)), leaves, tangents[1])[1]
 
         change = solution_change(jax.tree.unflatten(tree, leaves), x, vary)
-        return change * jnp.where(status <= Status.COMPLETED, 1, jnp.nan).astype(x.dtype)
+        return change * jnp.where((status <= Status.COMPLETED) & (status != ON_KINK), 1, jnp.nan).astype(x.dtype)
 
     def recompute(inputs: Any) -> Any:
         x, leaves = inputs
@@ -35,7 +35,8 @@ def differentiable(problem: Problem, solution: Solution, solution_change: Callab
 
     x = _with_tangent(move_x, ravel_pytree(solution.x)[0], (solution.status, leaves))
     cost, details = differentiated_as(recompute, (solution.cost, solution.details), (x, leaves))
-    return solution._replace(x=problem.unravel(x), cost=cost, details=details)
+    status = jnp.maximum(solution.status, jnp.int32(Status.CONVERGED))
+    return solution._replace(x=problem.unravel(x), cost=cost, details=details, status=status)
 
 
 def differentiated_as(function: Callable[[Any], Any], value: Any, inputs: Any) -> Any:

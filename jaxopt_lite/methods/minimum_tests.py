@@ -41,9 +41,11 @@ def judge(problem: Objective, point: Point, drop: jax.Array, tol: jax.Array, sta
     stationary = ~sloped & ((excess <= 1) | (stalled & (decrement**2 <= noise)))
 
     # A parameter with little curvature hides in those norms, though it may be sliding down exp(x) or x³.
-    suspect = (free | (gradient == 0)) & ((scale == 0) | (jnp.abs(step) > 1e-3 * jnp.abs(x)))
+    suspect = (free | (gradient == 0)) & ((scale == 0) | (jnp.abs(step) > jnp.minimum(1e3 * tol, 1e-3) * jnp.abs(x)))
     suspect &= jnp.cumsum(suspect) <= (32 if dense else 4)
     visible = 10 * (jnp.sqrt(noise) + jnp.abs(gradient) / nonzero(scale)) / nonzero(scale)
+    # Away from zero, a probe as long as the parameter itself could leap a plateau and find a wall on each side.
+    visible = jnp.where(jnp.abs(step) < 0.1 * jnp.abs(x), jnp.minimum(visible, 0.3 * jnp.abs(x)), visible)
     reach = 1e-2 * jnp.maximum(problem.typical(x), jnp.abs(problem.start))
     reach = jnp.maximum(jnp.maximum(reach, 10 * jnp.abs(step)), jnp.where(scale > 0, visible, 0)).astype(x.dtype)
     escapes = weak * (1e-2 * nonzero(size + jnp.sqrt(jnp.abs(cost)))).astype(x.dtype)

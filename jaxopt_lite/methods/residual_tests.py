@@ -16,7 +16,7 @@ from jaxopt_lite.status import RETRY, Status
 class Evidence(NamedTuple):
     x: jax.Array
     model: Linearization
-    scale: jax.Array  # the largest norm that each column of J has had
+    scale: jax.Array  # the largest norm that each column of J has had; infinite for one that the step leaves out
     noise: jax.Array  # rounding error in the residuals, relative to their norm
     decrement: jax.Array  # the part of the residuals that a Gauss-Newton step would remove, likewise
     inverse: Inverse  # undamped
@@ -86,6 +86,9 @@ def _examine(problem: Residuals, evidence: Evidence, tol: jax.Array) -> tuple[ja
     )
     tangled = jnp.any(jnp.abs(null) > 1e-2, axis=0) | ~lost_rank
     ran_off = unresolved & worsened & jnp.any(tangled & (jnp.abs(x) > 1e3 * jnp.abs(problem.start)))
+    # From a plateau, where the rank was never full, a single step can fling them.
+    flung = jnp.abs(x) > 1e10 * nonzero(jnp.abs(problem.start))
+    ran_off |= ~exact & jnp.any(flung & ((lost_rank & tangled) | (columns == 0)))
 
     status = jnp.select(
         [survey.moved, survey.flat, ran_off, stationary],

@@ -13,13 +13,14 @@ from jax import lax
 
 from jaxopt_lite.engine.control import select
 from jaxopt_lite.engine.loop import Method, Report
+from jaxopt_lite.methods.rescue import Rescue, best, hold_kinks, sizes, start_over
 from jaxopt_lite.methods.residual_tests import Evidence, careful_verdict, quick_verdict
 from jaxopt_lite.methods.truncated_gauss_newton import TruncatedGaussNewton
 from jaxopt_lite.problems.box import Box
 from jaxopt_lite.problems.linear_algebra import identity, nonzero, norm
 from jaxopt_lite.problems.linearization import Inverse, Linearization
 from jaxopt_lite.problems.residuals import Residuals
-from jaxopt_lite.status import Status
+from jaxopt_lite.status import ON_KINK, Status
 
 
 class State(NamedTuple):
@@ -35,6 +36,10 @@ class State(NamedTuple):
     first_inflation: jax.Array
     decrement: jax.Array  # as `Evidence` defines it
     noise: jax.Array  # likewise
+    rescue: Rescue | None = None  # in the careful form
+
+    def resume_at(self, x: jax.Array) -> "State":
+        return self._replace(trial=x, is_start=jnp.ones((), bool), doubts=jnp.int32(0))
 
     @property
     def cost(self) -> jax.Array:
@@ -82,6 +87,8 @@ class TrustRegion(Method):
         if isinstance(earlier, State):
             scale = jnp.where(jnp.isfinite(earlier.scale), earlier.scale, 0)
             state = state._replace(scale=scale, first_inflation=earlier.first_inflation)
+        if problem.is_careful:
+            state = state._replace(rescue=Rescue.blank(x, model))
         return state, Report(0, Status.RUNNING)
 
     def evaluate(self, problem: Residuals, state: State) -> jax.Array:
@@ -94,11 +101,14 @@ class TrustRegion(Method):
         x, model = state.x, state.model
         columns, length = model.lengths[:-1], nonzero(model.lengths[-1])
         free = problem.box.free(x, model.cosines) & (columns > 0)
-        stretch = jnp.where(free, state.scale / columns, 1)
+        stretch, radius = state.scale / columns, state.radius / length
+        if state.rescue is not None:
+            free, stretch, radius = state.rescue.region(problem, state, free, stretch, radius)
+        stretch = jnp.where(free, stretch, 1)
         if problem.box.bounded:
-            proposal = self._propose_inward(problem.box, x, model, free, stretch, state.radius / length)
+            proposal = self._propose_inward(problem.box, x, model, free, stretch, radius)
         else:
-            proposal = self.propose(model, free, stretch, state.radius / length)
+            proposal = self.propose(model, free, stretch, radius)
         inflation, decrement = proposal.undamped.inflation, norm(proposal.undamped.whitened)
         rate = decrement / state.decrement
         step = jnp.where(free, proposal.z * length / columns, 0)
@@ -116,7 +126,7 @@ class TrustRegion(Method):
         evidence = Evidence(
             x,
             model,
-            state.scale,
+            jnp.where(free, state.scale, jnp.inf),
             state.noise,
             decrement,
             proposal.undamped,
@@ -130,10 +140,14 @@ class TrustRegion(Method):
             finishes &= (status == Status.CONVERGED) & (tol > 0)
             return state._replace(x=jnp.where(finishes, state.trial, x)), Report(1, status)
         status, lower = careful_verdict(problem, evidence, tol)
-        restart = state._replace(trial=lower, is_start=jnp.ones((), bool), doubts=jnp.int32(0))
-        return select(jnp.any(lower != x), restart, state), Report(1, status)
+        state, status = hold_kinks(problem, select(jnp.any(lower != x), state.resume_at(lower), state), status)
+        state, status = start_over(problem, state, status, tol, last)
+        return state, Report(1, status)
 
     def answer(self, problem: Residuals, state: State, status: jax.Array, tol: jax.Array) -> tuple[jax.Array, ...]:
+        if state.rescue is not None:
+            on_kink = (status == Status.CONVERGED) & jnp.any(state.rescue.held)
+            return best(state).x, best(state).cost, jnp.where(on_kink, ON_KINK, status)
         return state.x, state.cost, problem.certify(state.x, state, status, tol)
 
     def _propose_inward(
@@ -182,9 +196,14 @@ class TrustRegion(Method):
 
         # After the start, the region is measured against the start itself.
         taken = unit * norm(jnp.where(state.is_start, scale * x, state.scale * step) / unit)
+        if state.rescue is not None:
+            share = jnp.where(state.is_start, 0.5, norm(step / sizes(problem, state.x)))
+            taken = jnp.where(state.rescue.is_relative, share, taken)
         radius = jnp.where(gain_ratio > 0.75, jnp.maximum(state.radius, 2 * taken), state.radius)
         radius = jnp.where(gain_ratio >= 0.25, radius, taken / 2)
         first = self.first_radius(jnp.where(taken > 1e-12 * unit, taken, unit))
+        if state.rescue is not None:
+            first = jnp.where(state.rescue.is_relative, taken, first)
         doubts = jnp.where(small | ~accept, state.doubts + doubtful, 0)
         return state._replace(
             x=x,

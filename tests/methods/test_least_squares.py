@@ -8,6 +8,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 import jaxopt_lite as jl
+from tests import mgh
 from tests.cases import LINE_PARAMS, LINE_X, line_residuals
 
 both = pytest.mark.parametrize("method", ["lm", "gauss-newton"])
@@ -48,14 +49,47 @@ def test_awkward_minima_are_successes(fun, lowest):
     "fun",
     [
         lambda p: (jnp.exp(p[0]) + 1, p[1]),
-        lambda p: (jnp.abs(p[0] - 1) + 1, p[1]),
+        lambda p: (10 * jnp.abs(p[0] - p[1]) + 1, p[0] + p[1]),
         lambda p: (jnp.floor(p[0]) - 7, p[1]),
         lambda p: (p[0] + LINE_X) / p[1] - 1,
     ],
-    ids=["asymptote", "kink", "staircase", "running off together"],
+    ids=["asymptote", "oblique kink", "staircase", "running off together"],
 )
 def test_no_success_without_a_smooth_minimum(fun):
     assert not quietly(fun, [1.5, 2.0]).success
+
+
+def test_a_corner_on_a_data_point():
+    x, y = np.arange(9.0), np.array([1, 1, 1, 1, 0, 2, 3, 4, 5])
+
+    def fit(y):
+        return jl.curve_fit(lambda x, a, b, c: a + b * jnp.maximum(x - c, 0), x, y, [1, 2, 2.5])
+
+    expected = np.linalg.lstsq(np.c_[x**0, np.maximum(x - 4, 0)], y)[0]
+    assert_allclose(fit(y).params, [*expected, 4], rtol=1e-6)
+    assert fit(y).status == jl.Status.CONVERGED
+    assert np.isfinite(fit(y).stderr).all()
+    (_, status), slopes = jax.value_and_grad(lambda y: (fit(y)["a"], fit(y).status), has_aux=True)(1.0 * y)
+    assert status == jl.Status.CONVERGED
+    assert np.isnan(slopes).all()
+
+
+@pytest.mark.parametrize(
+    ("solver", "name", "start"),
+    [(jl.least_squares, "bard", 2), (jl.least_squares, "chebyquad", 2), (jl.root, "freudenstein_roth", 0)],
+    ids=["flung onto a plateau", "pinned by a stale scale", "a minimum that is no root"],
+)
+def test_a_failing_attempt_is_rescued(solver, name, start):
+    problem = mgh.PROBLEMS[name]
+    result = solver(problem.residuals, problem.starts()[start])
+    assert_allclose(2 * result.cost, problem.least, rtol=1e-5, atol=1e-20)
+
+
+def test_a_second_attempt_that_ends_higher_does_not_count():
+    with pytest.warns(jl.ConvergenceWarning):
+        result = jl.root(lambda x: (x - 1) ** 2 + 1, 3.3, history=True)
+    assert result.status == jl.Status.NO_ROOT
+    assert_allclose([result.x, result.history.x[-1], result.cost], [1, 1, 0.5], rtol=1e-6)
 
 
 @pytest.mark.parametrize("size", [1e-200, 1e-20, 1e20, 1e200])
