@@ -55,7 +55,7 @@ def judge(problem: Objective, point: Point, drop: jax.Array, tol: jax.Array, sta
 
     saddle = lowest < -64 * eps**0.5
     chosen = jnp.append(suspect, jnp.any(weak != 0, axis=1)) & stationary
-    survey = probe(problem, x, cost, noise, offset, chosen)
+    survey = probe(problem, x, cost, noise, offset, chosen, rising=x.size)
 
     status = jnp.select(
         [~stationary & stalled, ~stationary | survey.moved, saddle, survey.flat],

@@ -42,16 +42,17 @@ class Rescue(NamedTuple):
 
     def region(self, problem: Residuals, state: Any, free: jax.Array, stretch: jax.Array, radius: jax.Array) -> Any:
         """The arguments for `TrustRegion.propose`, given the usual ones."""
-        effects = state.model.lengths[:-1] * sizes(problem, state.x)
+        effects = state.model.lengths[:-1] / nonzero(state.model.lengths[-1]) * sizes(problem, state)
         most, free = jnp.max(effects), free & ~self.held
-        relative = free & (effects > problem.eps * most), most / effects, state.radius * most / state.model.lengths[-1]
+        relative = free & (effects > problem.eps * most), most / effects, state.radius * most
         free, stretch, radius = select(self.is_relative, relative, (free, stretch, radius))
         return free, stretch, jnp.where(_is_roaming(problem, state), jnp.inf, radius)
 
 
-def sizes(problem: Residuals, x: jax.Array) -> jax.Array:
+def sizes(problem: Residuals, state: Any) -> jax.Array:
     """What a relative region measures steps against. It lets a parameter pass through zero."""
-    return jnp.maximum(jnp.abs(x), 1e-2 * nonzero(jnp.abs(problem.start)))
+    lengths = state.model.lengths
+    return jnp.maximum(jnp.abs(state.x), jnp.fmin(1e-2 * nonzero(jnp.abs(problem.start)), lengths[-1] / lengths[:-1]))
 
 
 def hold_kinks(problem: Residuals, state: Any, status: jax.Array) -> tuple[Any, jax.Array]:

@@ -4,13 +4,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt_lite.engine.control import when
 from jaxopt_lite.methods.probe import probe
-from jaxopt_lite.problems.linear_algebra import nonzero
+from jaxopt_lite.problems.linear_algebra import nonzero, norm
 from jaxopt_lite.problems.linearization import Gram, Inverse, Linearization, Triangle
 from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.status import RETRY, Status
+
+_SHORT = np.array([[1], [1e-1], [1e-2], [1e-3], [1e-4]])  # lengths of z, as `Linearization` measures it
 
 
 class Evidence(NamedTuple):
@@ -20,7 +23,7 @@ class Evidence(NamedTuple):
     noise: jax.Array  # rounding error in the residuals, relative to their norm
     decrement: jax.Array  # the part of the residuals that a Gauss-Newton step would remove, likewise
     inverse: Inverse  # undamped
-    first_inflation: jax.Array
+    least_inflation: jax.Array  # at the start, or at any later point of full rank
     stalled: jax.Array
 
 
@@ -39,7 +42,7 @@ def quick_verdict(problem: Residuals, evidence: Evidence, tol: jax.Array) -> jax
 
 def careful_verdict(problem: Residuals, evidence: Evidence, tol: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The status, and the point to go on from, which differs from `x` if a probe found a lower one."""
-    finite = jnp.all(jnp.isfinite(evidence.model.lengths))
+    finite = jnp.all(evidence.model.lengths < 0.1 / jnp.finfo(evidence.x.dtype).tiny)  # or 1 / length underflows
     status = jnp.where(finite, Status.RUNNING, Status.NONFINITE).astype(jnp.int32)
     ended = finite & (tol > 0) & (_converged(problem, evidence, tol) | evidence.stalled)
     return when(ended, lambda _: _examine(problem, evidence, tol), (status, evidence.x))
@@ -68,31 +71,42 @@ def _examine(problem: Residuals, evidence: Evidence, tol: jax.Array) -> tuple[ja
     stationary = _converged(problem, evidence, tol) | jnp.all(level | faded | ~free)
 
     # Along a null direction only the second derivatives can tell a valley from a saddle.
-    null = model.null_space(free & (columns > 0))
+    movable = free & (columns > 0)
+    null, newton = model.null_space(movable), model.invert(movable, jnp.zeros_like(x))
     reach = jnp.maximum(problem.typical(x), jnp.abs(problem.start))
-    directions = null / nonzero(columns)
-    directions = directions / nonzero(jnp.max(jnp.abs(directions) / reach, axis=1, keepdims=True))
-    offsets = 1e-2 * jnp.concatenate([jnp.diag(reach), directions])
-    chosen = jnp.concatenate([faded, jnp.any(null != 0, axis=1)]) & ~exact
+    directions = jnp.vstack([newton.step, null]) / nonzero(columns)
+    directions = 1e-2 * directions / nonzero(jnp.max(jnp.abs(directions) / reach, axis=1, keepdims=True))
+
+    # Level slopes with a long Gauss-Newton step mean a minimum where J is singular, or a curved valley that leads on.
+    # Along the step, the cost must rise on both sides; in a valley it falls, but only over a short way.
+    short = _SHORT.astype(x.dtype) * newton.step / nonzero(norm(newton.step)) * length / nonzero(columns)
+    doubted = norm(newton.whitened) > loose + evidence.noise
+    offsets = jnp.vstack([1e-2 * jnp.diag(reach), directions, short])
+    chosen = jnp.hstack([faded, doubted, jnp.any(null != 0, axis=1), jnp.repeat(doubted, len(short))]) & ~exact
     cost = length**2 / 2
     noise = cost * (64 * problem.eps + 2 * evidence.noise)
-    survey = probe(problem, x, cost, noise, lambda k: offsets[k], chosen)
+    survey = probe(problem, x, cost, noise, lambda k: offsets[k], chosen, rising=x.size + 1)
 
-    # Parameters that grow without end, each cancelling another, make the Jacobian lose rank on the way.
-    lost_rank = jnp.any(null != 0)
-    unresolved = lost_rank | (evidence.decrement > loose)
-    worsened = (lost_rank | (evidence.inverse.inflation > 1 / problem.eps ** (3 / 4))) & (
-        evidence.first_inflation < 1 / problem.eps ** (3 / 4)
-    )
-    tangled = jnp.any(jnp.abs(null) > 1e-2, axis=0) | ~lost_rank
-    ran_off = unresolved & worsened & jnp.any(tangled & (jnp.abs(x) > 1e3 * jnp.abs(problem.start)))
-    # From a plateau, where the rank was never full, a single step can fling them.
-    flung = jnp.abs(x) > 1e10 * nonzero(jnp.abs(problem.start))
-    ran_off |= ~exact & jnp.any(flung & ((lost_rank & tangled) | (columns == 0)))
+    # Terms that cancel can make so much rounding noise that it hides a misfit worse than that of no model at all.
+    at_zero = problem.cost_alone(problem.box.clip(jnp.zeros_like(x)))
+    swamped = exact & (at_zero > 0) & (at_zero < cost / 4)
 
     status = jnp.select(
-        [survey.moved, survey.flat, ran_off, stationary],
+        [survey.moved, survey.flat, _ran_off(problem, evidence, null, loose), stationary & ~swamped],
         [Status.RUNNING, Status.PLATEAU, Status.DIVERGED, Status.CONVERGED],
         Status.STALLED,
     )
     return status.astype(jnp.int32), survey.x
+
+
+def _ran_off(problem: Residuals, evidence: Evidence, null: jax.Array, loose: jax.Array) -> jax.Array:
+    """Parameters that grow without end, each cancelling another, make the Jacobian lose rank on the way."""
+    size, start, lengths = jnp.abs(evidence.x), jnp.abs(problem.start), evidence.model.lengths
+    lost_rank, singular = jnp.any(null != 0), problem.eps ** (-3 / 4)
+    tangled = (jnp.any(jnp.abs(null) > 1e-2, axis=0) | ~lost_rank) & (lost_rank | (evidence.decrement > loose))
+    worsened = (lost_rank | (evidence.inverse.inflation > singular)) & (evidence.least_inflation < singular)
+    grown = worsened & (size > min(1e3, problem.eps**-0.25) * start)
+    # From a plateau, where the rank was never full, one step can fling them. So can 1e-30·exp(70·t) fit one point.
+    flung = (size > 1e10 * nonzero(start)) | ((size < 1e-10 * start) & (lengths[:-1] * size > loose * lengths[-1]))
+    inexact = (lengths[-1] > 0) & (evidence.noise < 1)
+    return jnp.any((tangled & grown) | (inexact & flung & (tangled | (lengths[:-1] == 0))))

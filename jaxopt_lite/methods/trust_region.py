@@ -33,8 +33,8 @@ class State(NamedTuple):
     is_start: jax.Array  # accept the trial whatever it gives
     tried_zero: jax.Array
     doubts: jax.Array  # steps in a row whose gain was lost in rounding
-    first_inflation: jax.Array
-    decrement: jax.Array  # as `Evidence` defines it
+    least_inflation: jax.Array  # as `Evidence` defines it
+    decrement: jax.Array  # likewise
     noise: jax.Array  # likewise
     rescue: Rescue | None = None  # in the careful form
 
@@ -86,7 +86,7 @@ class TrustRegion(Method):
         )
         if isinstance(earlier, State):
             scale = jnp.where(jnp.isfinite(earlier.scale), earlier.scale, 0)
-            state = state._replace(scale=scale, first_inflation=earlier.first_inflation)
+            state = state._replace(scale=scale, least_inflation=earlier.least_inflation)
         if problem.is_careful:
             state = state._replace(rescue=Rescue.blank(x, model))
         return state, Report(0, Status.RUNNING)
@@ -114,6 +114,9 @@ class TrustRegion(Method):
         step = jnp.where(free, proposal.z * length / columns, 0)
 
         trial = _land(problem.box, x, model, step) if problem.box.bounded else x + step
+        least = state.least_inflation
+        if problem.is_careful:
+            least = jnp.where(jnp.all(jnp.any(proposal.undamped.root != 0, axis=1)), jnp.fmin(least, inflation), least)
         vanished = ~state.tried_zero & problem.has_vanished(trial, tol)
         state = state._replace(
             trial=problem.box.clip(jnp.where(vanished, 0, trial)),
@@ -121,7 +124,7 @@ class TrustRegion(Method):
             root=proposal.undamped.root,
             is_start=jnp.zeros((), bool),
             tried_zero=state.tried_zero | vanished,
-            first_inflation=jnp.where(state.first_inflation == 0, inflation, state.first_inflation),
+            least_inflation=jnp.where(state.least_inflation == 0, inflation, least),
         )
         evidence = Evidence(
             x,
@@ -130,7 +133,7 @@ class TrustRegion(Method):
             state.noise,
             decrement,
             proposal.undamped,
-            state.first_inflation,
+            state.least_inflation,
             stalled=state.doubts >= 10,
         )
         if not problem.is_careful:
@@ -197,7 +200,7 @@ class TrustRegion(Method):
         # After the start, the region is measured against the start itself.
         taken = unit * norm(jnp.where(state.is_start, scale * x, state.scale * step) / unit)
         if state.rescue is not None:
-            share = jnp.where(state.is_start, 0.5, norm(step / sizes(problem, state.x)))
+            share = jnp.where(state.is_start, 0.5, norm(step / nonzero(sizes(problem, state))))
             taken = jnp.where(state.rescue.is_relative, share, taken)
         radius = jnp.where(gain_ratio > 0.75, jnp.maximum(state.radius, 2 * taken), state.radius)
         radius = jnp.where(gain_ratio >= 0.25, radius, taken / 2)
@@ -231,4 +234,4 @@ def _land(box: Box, x: jax.Array, model: Linearization, step: jax.Array) -> jax.
 def _noise(problem: Residuals, x: jax.Array, model: Linearization) -> jax.Array:
     """How far rounding the parameters moves the residuals, relative to their norm."""
     lengths = model.lengths
-    return 4 * problem.eps * norm(lengths[:-1] * x / nonzero(lengths[-1]))
+    return 4 * problem.eps * norm(lengths[:-1] / nonzero(lengths[-1]) * x)

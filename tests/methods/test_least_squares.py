@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import jaxopt_lite as jl
 from tests import mgh
 from tests.cases import LINE_PARAMS, LINE_X, line_residuals
+from tests.referee import Referee
 
 both = pytest.mark.parametrize("method", ["lm", "gauss-newton"])
 
@@ -57,6 +58,24 @@ def test_awkward_minima_are_successes(fun, lowest):
 )
 def test_no_success_without_a_smooth_minimum(fun):
     assert not quietly(fun, [1.5, 2.0]).success
+
+
+T = np.linspace(0.2, 10, 30)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [[0.77, -6.47, 0.31, -1], [3.64, 4.69, 0.61, -5.48], [5.14, 0.47, 2.63, -8.85], [-1, -5, 1, -5.0001]],
+    ids=["growing first", "growing second", "one point fitted alone", "terms that cancel"],
+)
+def test_no_success_in_a_curved_valley_or_in_rounding_noise(start):
+    y = np.random.default_rng(0).normal(3 * np.exp(-2 * T) + np.exp(-0.2 * T), 0.1)
+
+    def residuals(p):
+        return p[0] * jnp.exp(-p[1] * T) + p[2] * jnp.exp(-p[3] * T) - y
+
+    result = quietly(residuals, start)
+    assert not result.success or Referee(residuals, 0, 0).is_local_minimum(result.x)
 
 
 def test_a_corner_on_a_data_point():
