@@ -13,6 +13,7 @@ import numpy as np
 from jaxopt_lite.engine.driver import run_in_slices, run_whole
 from jaxopt_lite.engine.loop import Job, Method, Solution
 from jaxopt_lite.engine.tracing import Program, Structure, is_eager
+from jaxopt_lite.extras import import_extra
 from jaxopt_lite.inputs import as_count, as_tolerance
 from jaxopt_lite.problems.derivatives import MODES
 from jaxopt_lite.problems.problem import Problem
@@ -76,22 +77,23 @@ def _job(problem: Problem, method: Method, controls: Controls) -> tuple[Job, Any
 
 
 @contextlib.contextmanager
-def progress_bar(total: int, shown: bool) -> Iterator[Callable[..., None]]:
-    """Yields the function to call with the count so far, and any cost."""
+def progress_bar(total: int, shown: bool, unit: str | None = None) -> Iterator[Callable[..., None]]:
+    """Yields the function to call with the count so far, and any cost.
+
+    With no `unit` it counts iterations, whose `total` is only a limit: a solve that ends sooner fills the bar.
+    """
     if not shown:
         yield lambda count, cost=None: None
         return
-    try:
-        from tqdm.auto import tqdm
-    except ImportError:
-        raise ImportError("progress=True needs tqdm. Install it with: pip install tqdm") from None
-    with tqdm(total=total) as bar:
+    with import_extra("tqdm.auto", "progress=True").tqdm(total=total, unit=unit or "it") as bar:
 
         def show(count: int, cost: float | None = None) -> None:
             bar.set_postfix({} if cost is None else {"cost": cost}, refresh=False)
             bar.update(count - bar.n)
 
         yield show
+        if unit is None:
+            bar.total = bar.n
 
 
 def warn(message: str) -> None:

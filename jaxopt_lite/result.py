@@ -4,8 +4,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from jaxopt_lite.status import Outcome
+from jaxopt_lite.status import Outcome, Status
+from jaxopt_lite.table import Report
+
+_MOST_ROWS = 20
 
 
 class History(NamedTuple):
@@ -19,7 +23,7 @@ class History(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Result(Outcome):
     """The outcome of a solve, as a pytree of JAX arrays.
 
@@ -42,3 +46,64 @@ class Result(Outcome):
     nfev: jax.Array
     history: History | None = None
     state: Any = None
+
+    def __repr__(self) -> str:
+        return str(self._report()) if is_readable(self) else f"Result(x={self.x!r}, status={self.status!r})"
+
+    def _repr_html_(self) -> str | None:
+        return self._report()._repr_html_() if is_readable(self) else None
+
+    def _report(self) -> Report:
+        if self.status.ndim:
+            return Report.of(_ranges(self.x, np.asarray(self.success)), batch_notes(self.status, "solves"))
+        leaves = jax.tree.leaves(self.x)
+        if sum(leaf.size for leaf in leaves) > _MOST_ROWS:
+            table = _ranges(self.x, np.True_)
+        else:
+            values = (f"{value:.8g}" for leaf in leaves for value in np.asarray(leaf).flat)
+            table = [["parameter", "value", ""], *([*row, ""] for row in zip(names_of(self.x), values, strict=True))]
+        counts = f"iterations: {int(self.nit):,}", f"evaluations: {int(self.nfev):,}"
+        status = Status(int(self.status))
+        return Report.of(table, [f"cost: {float(self.cost):.8g}", *counts, f"status: {status.name}", status.message])
+
+
+def is_readable(outcome: Any) -> bool:
+    """Whether this process has the numbers. A pytree may also hold tracers, shapes, or what `tree.map` put there."""
+    return (
+        isinstance(outcome.status, jax.Array | np.ndarray | np.integer)
+        and outcome.status.dtype.kind == "i"
+        and all(
+            isinstance(leaf, jax.Array | np.ndarray | np.generic)
+            and not isinstance(leaf, jax.core.Tracer)
+            and (getattr(leaf, "is_fully_addressable", True) or leaf.is_fully_replicated)  # type: ignore[union-attr]
+            for leaf in jax.tree.leaves(outcome)
+        )
+    )
+
+
+def names_of(x: Any) -> list[str]:
+    """A name for each number of a pytree."""
+    leaves = jax.tree.leaves_with_path(x)
+    return [f"{_stem(path)}{list(index) or ''}" for path, leaf in leaves for index in np.ndindex(leaf.shape)]
+
+
+def _stem(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".") or "x"
+
+
+def batch_notes(status: Any, noun: str) -> list[str]:
+    """How many of a batch succeeded, and why the others did not."""
+    counts = np.bincount(np.ravel(np.asarray(status)), minlength=len(Status))
+    good, tried = counts[: Status.COMPLETED + 1].sum(), counts.sum() - counts[Status.SKIPPED]
+    failures = [f"{counts[code]:,}: {code.message}" for code in Status if code > Status.COMPLETED and counts[code]]
+    return [f"{good:,} of {tried:,} {noun} succeeded.", *failures]
+
+
+def _ranges(x: Any, good: Any) -> list[list[str]]:
+    """A row for each array, over the elements of a batch that are `good`."""
+    table, leaves = [["parameter", "shape", "lowest", "highest", ""]], jax.tree.leaves_with_path(x)
+    for path, leaf in leaves[:_MOST_ROWS]:
+        values = np.asarray(leaf)[good]
+        ends = [f"{values.min():.6g}", f"{values.max():.6g}"] if values.size else ["", ""]
+        table.append([_stem(path), str(leaf.shape), *ends, ""])
+    return table + [[f"{len(leaves) - _MOST_ROWS:,} more", "", "", "", ""]] * (len(leaves) > _MOST_ROWS)

@@ -91,7 +91,7 @@ def minimize_stochastic(
         return Result(x, value, value, code, nit, training.steps, record, training)
 
     status, lowest = Status.COMPLETED, (math.inf, x, training)
-    with progress_bar(epochs, progress) as bar:
+    with progress_bar(epochs, progress, "epoch") as bar:
         for done in range(epochs):
             carry, loss = batches.sweep(steps, (x, training), batches.order(np.random.default_rng([seed, epoch])))
             if not math.isfinite(loss):

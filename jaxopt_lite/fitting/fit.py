@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lite.engine.control import STATIC
-from jaxopt_lite.fitting.report import Report, report
+from jaxopt_lite.extras import import_extra
+from jaxopt_lite.fitting.report import report
 from jaxopt_lite.fitting.statistics import Statistics, from_scipy, tail
 from jaxopt_lite.inputs import as_floats, join
 from jaxopt_lite.problems.derivatives import jacobian_of
-from jaxopt_lite.result import History
+from jaxopt_lite.result import History, is_readable
 from jaxopt_lite.status import Outcome, Status
+from jaxopt_lite.table import Report
 
 
 class Estimate(NamedTuple):
@@ -205,10 +207,7 @@ class Fit(Outcome):
 
     def to_frame(self, level: float = 0.95) -> Any:
         """A pandas DataFrame with a row for each parameter, of each fit in a batch."""
-        try:
-            import pandas as pd
-        except ImportError:
-            raise ImportError("to_frame needs pandas. Install it with: pip install pandas") from None
+        pd = import_extra("pandas", "to_frame")
         index = pd.Index(self.names, name="parameter")
         if self.status.ndim:
             index = pd.MultiIndex.from_product([*map(range, self.status.shape), index])
@@ -249,12 +248,12 @@ class Fit(Outcome):
         return iter((self.params, self.cov))
 
     def __repr__(self) -> str:
-        if isinstance(self.params, jax.core.Tracer) or not isinstance(self.params, jax.Array | np.ndarray):
+        if not is_readable(self):
             return f"{type(self).__name__}(names={self.names}, params={self.params!r})"
         return str(self.summary())
 
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
+    def _repr_html_(self) -> str | None:
+        return self.summary()._repr_html_() if is_readable(self) else None
 
     @property
     def _free(self) -> np.ndarray:

@@ -21,7 +21,7 @@ from jaxopt_lite.problems.linear_algebra import cholesky_solve, identity, nonzer
 from jaxopt_lite.problems.losses import as_loss
 from jaxopt_lite.problems.objective import Objective
 from jaxopt_lite.problems.residuals import Residuals
-from jaxopt_lite.result import Result
+from jaxopt_lite.result import Result, names_of
 from jaxopt_lite.solve import call_cost, call_residuals
 from jaxopt_lite.status import Status, has_failed
 
@@ -134,11 +134,7 @@ class _Layout(NamedTuple):
 
     @property
     def names(self) -> tuple[str, ...]:
-        names = []
-        for path, leaf in jax.tree.leaves_with_path(self._zeros()):
-            stem = jax.tree_util.keystr(path, simple=True, separator=".") or "x"
-            names += [stem + (str(list(index)) if index else "") for index in np.ndindex(leaf.shape)]
-        return tuple(names)
+        return tuple(names_of(self._zeros()))
 
     def __call__(self, params: jax.Array) -> Any:
         return ravel_pytree(self._zeros(params.dtype))[1](params)
