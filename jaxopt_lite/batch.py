@@ -1,5 +1,7 @@
 """Many problems at once, and data spread over devices."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +22,18 @@ from jaxopt_lite.status import Outcome, Status, has_failed
 _RESULT_BYTES = 2**33
 
 
-def batch(solve: Callable[..., Any], *arrays: Any, ndim: int = 1, where: Any = None, progress: bool = False) -> Any:
+class _Stopped(Exception):
+    """The callback has asked to stop."""
+
+
+def batch(
+    solve: Callable[..., Any],
+    *arrays: Any,
+    ndim: int = 1,
+    where: Any = None,
+    progress: bool = False,
+    callback: Callable[[Any], Any] | None = None,
+) -> Any:
     """Call `solve(*rows)` for each row of some arrays, like `jax.vmap`, in bounded memory and on every core.
 
     A row that cannot be solved gets a failed status and NaN errors, and one warning counts such rows.
@@ -32,6 +45,8 @@ def batch(solve: Callable[..., Any], *arrays: Any, ndim: int = 1, where: Any = N
         ndim: How many leading axes count problems: 2 for a stack of images with time last.
         where: A mask over those axes. Where it is false, numbers are NaN and the status is `SKIPPED`.
         progress: Whether to show a progress bar. It needs tqdm.
+        callback: Called after each block of rows with the results so far, as NumPy arrays that go on filling. Rows
+            to come are NaN and `RUNNING`. A true return value stops the batch, and leaves them NaN and `STOPPED`.
 
     Returns:
         What `solve` returns, with the leading axes in front of each array.
@@ -55,22 +70,33 @@ def batch(solve: Callable[..., Any], *arrays: Any, ndim: int = 1, where: Any = N
 
     rows = [jax.ShapeDtypeStruct(leaf.shape[ndim:], jax.dtypes.canonicalize_dtype(_dtype(leaf))) for leaf in leaves]
     program, output_tree = stage_flat(_call_solve, jax.tree.unflatten(tree, rows), solve)
+
+    def present(outputs: list[Any], solved: Any, pending: Status = Status.RUNNING) -> Any:
+        """`solved` masks the rows that have a result, and is None if all have."""
+
+        def mark(node: Any) -> Any:
+            if not _is_outcome(node):
+                return node
+            others = np.where(True if where is None else where, np.int32(pending), np.int32(Status.SKIPPED))
+            axes = (..., *[None] * (node.status.ndim - ndim))
+            return replace(node, status=jnp.where(solved[axes], node.status, others[axes]))
+
+        results = jax.tree.unflatten(output_tree, outputs)
+        return results if solved is None else jax.tree.map(mark, results, is_leaf=_is_outcome)
+
+    count = math.prod(shape) if where is None else int(where.sum())
+    observe = None if callback is None else lambda *so_far: callback(present(*so_far))
     if any(map(is_sharded, leaves)):
-        outputs = _on_shards(program, leaves, ndim, where)
+        with progress_bar(count, progress, "row") as bar:
+            outputs, solved = jax.block_until_ready(_on_shards(program, leaves, ndim, where)), where
+            bar(count)
+        if observe:
+            observe(outputs, solved)
     else:
-        outputs = _in_blocks(program, leaves, shape, where, progress)
-    results = jax.tree.unflatten(output_tree, outputs)
-
-    def is_outcome(node: Any) -> bool:
-        return isinstance(node, Outcome)
-
-    def mark(node: Any) -> Any:
-        return (
-            replace(node, status=jnp.where(where, node.status, jnp.int32(Status.SKIPPED))) if is_outcome(node) else node
-        )
-
-    _warn_of_failures(list(filter(is_outcome, jax.tree.leaves(results, is_outcome))), shape if where is None else where)
-    return results if where is None else jax.tree.map(mark, results, is_leaf=is_outcome)
+        outputs, solved = _in_blocks(program, leaves, shape, where, progress, observe)
+    outcomes = filter(_is_outcome, jax.tree.leaves(jax.tree.unflatten(output_tree, outputs), _is_outcome))
+    _warn_of_failures(list(outcomes), shape if solved is None else solved)
+    return present(outputs, solved, Status.STOPPED)
 
 
 def shard(data: Any) -> Any:
@@ -88,6 +114,10 @@ def shard(data: Any) -> Any:
     sharding = NamedSharding(Mesh(jax.devices(), "rows"), jax.P("rows"))
     # Copies, since a device may share the memory of the array that it is given.
     return jax.tree.map(lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, lambda i: leaf[i].copy()), data)
+
+
+def _is_outcome(node: Any) -> bool:
+    return isinstance(node, Outcome)
 
 
 def _call_solve(rows: tuple[Any, ...], solve: Callable[..., Any]) -> Any:
@@ -114,7 +144,15 @@ def _blank(dtype: Any) -> Any:
     return np.nan if jnp.issubdtype(dtype, jnp.inexact) else 0
 
 
-def _in_blocks(program: Program, leaves: list[Any], shape: tuple[int, ...], where: Any, progress: bool) -> list[Any]:
+def _in_blocks(
+    program: Program,
+    leaves: list[Any],
+    shape: tuple[int, ...],
+    where: Any,
+    progress: bool,
+    observe: Callable[..., Any] | None,
+) -> tuple[list[Any], Any]:
+    """The outputs, and a mask of the rows that were solved, or None if that must be all."""
     chosen = None if where is None else np.flatnonzero(np.asarray(where))
     count = math.prod(shape) if chosen is None else len(chosen)
     leaves = [leaf if isinstance(leaf, np.ndarray) else np.asarray(leaf) for leaf in leaves]
@@ -126,7 +164,8 @@ def _in_blocks(program: Program, leaves: list[Any], shape: tuple[int, ...], wher
             "history, or call batch on parts of the arrays."
         )
     outputs = [np.empty((math.prod(shape), *spec.shape), spec.dtype) for spec in program.output]
-    for output in outputs if chosen is not None else ():
+    solved: Any = None if where is None and observe is None else np.zeros(shape, bool)
+    for output in outputs if solved is not None else ():
         output.fill(_blank(output.dtype))
 
     def places(start: int, stop: int) -> Any:
@@ -141,13 +180,20 @@ def _in_blocks(program: Program, leaves: list[Any], shape: tuple[int, ...], wher
     def write(start: int, stop: int, found: list[np.ndarray]) -> None:
         for output, part in zip(outputs, found, strict=True):
             output[places(start, stop)] = part
+        if solved is not None:
+            solved.reshape(-1)[places(start, stop)] = True
+
+    def report(bar: Callable[[int], None], done: int) -> None:
+        bar(done)
+        if observe and done and observe([out.reshape(shape + out.shape[1:]) for out in outputs], solved.copy()):
+            raise _Stopped
 
     if count:
         row_values = max(1, sum(leaf.size for leaf in leaves) // math.prod(shape))
-        with progress_bar(count, progress) as bar:
-            map_blocks(program, count, read, write, row_values, bar)
+        with progress_bar(count, progress, "row") as bar, contextlib.suppress(_Stopped):
+            map_blocks(program, count, read, write, row_values, functools.partial(report, bar))
     # One at a time, so that only one is ever held twice.
-    return [jax.device_put(outputs.pop(0).reshape(*shape, *spec.shape)) for spec in program.output]
+    return [jax.device_put(outputs.pop(0).reshape(*shape, *spec.shape)) for spec in program.output], solved
 
 
 def _on_shards(program: Program, leaves: list[Any], ndim: int, where: Any) -> list[jax.Array]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxopt_lite.controls import Controls, solve
 from jaxopt_lite.engine.loop import Solution
-from jaxopt_lite.engine.tracing import stage
+from jaxopt_lite.engine.tracing import is_eager, stage
 from jaxopt_lite.fitting.covariance import require_room
 from jaxopt_lite.fitting.curve import Curve
 from jaxopt_lite.fitting.fit import Design, Fit
@@ -68,7 +68,7 @@ def curve_fit(
         noise: `"gaussian"` for least squares, or `"poisson"` for the maximum likelihood of counts.
         nan_policy: `"raise"`, or `"omit"` to drop the points where the data is NaN. Masked points are always dropped.
         starts: Further starts to try: an array with one to a row, or how many to spread over the bounds. The best
-            converged fit wins.
+            converged fit wins. `progress` then counts starts, and `callback` gets the best fit so far after each.
         scipy_options: `maxfev` and `max_nfev` set `maxiter`, and `check_finite` changes nothing.
 
     The other arguments are those of `least_squares`.
@@ -103,13 +103,15 @@ def curve_fit(
     known_scale = poisson or (bool(absolute_sigma) and robust is None)
     problem = Curve(model, start, box, jac or "auto", robust, observations, poisson, known_scale)
     controls = Controls(tol, maxiter, history, progress, callback)
-    if starts is not None:
-        problem = replace(
-            problem, x0=best_start(problem, method, as_starts(in_order(starts, names), parameters), controls)
-        )
     kind = "robust" if robust else noise
     design = Design(names, free, CurveModel(f, labels), kind, sigma is not None, known_scale)
-    return solve(problem, method, functools.partial(_fit, design, values), controls)
+    present = functools.partial(_fit, design, values)
+    if starts is not None:
+        starts = as_starts(in_order(starts, names), parameters)
+        problem = replace(problem, x0=best_start(problem, method, starts, controls, present))
+        if is_eager():  # they have followed the search; under a transformation, `solve` refuses them
+            controls = controls._replace(progress=False, callback=None)
+    return solve(problem, method, present, controls)
 
 
 def _fit(design: Design, values: Any, solution: Solution) -> Fit:

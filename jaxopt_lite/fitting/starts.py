@@ -1,5 +1,6 @@
 """The best of several starts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lite.controls import Controls, progress_bar, solve_quietly
-from jaxopt_lite.engine.loop import Method
+from jaxopt_lite.engine.loop import Method, Solution
 from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.fitting.parameters import Parameters
 from jaxopt_lite.inputs import as_count, as_floats, as_start, is_traced, join
@@ -49,24 +50,37 @@ def _spread(count: int, parameters: Parameters) -> Any:
     return box.lower + points * (box.upper - box.lower)
 
 
-def best_start(problem: Problem, method: Method, starts: Any, controls: Controls) -> Any:
-    """The start that leads to the lowest cost, among those that succeed if any does."""
+def best_start(
+    problem: Problem, method: Method, starts: Any, controls: Controls, present: Callable[[Solution], Any]
+) -> Any:
+    """The start that leads to the lowest cost, among those that succeed if any does.
 
-    def attempt(problem: Problem, start: Any) -> tuple[jax.Array, jax.Array]:
-        solution = solve_quietly(replace(problem, x0=start), method, controls)
-        return solution.cost, solution.status
+    A callback gets the best solution so far after each start, as `present` gives it, and may end the search.
+    """
 
-    xp: Any
-    if is_eager():
-        outcomes = []
-        with progress_bar(len(starts), controls.progress) as bar:
-            for start in starts:
-                outcomes.append([np.asarray(part).item() for part in attempt(problem, start)])
-                bar(len(outcomes), outcomes[-1][0])
-        xp, (costs, statuses) = np, np.transpose(outcomes)
-    else:
+    def attempt(problem: Problem, start: Any) -> Solution:
+        return solve_quietly(replace(problem, x0=start), method, controls)
+
+    if not is_eager():
         constant, starts = jax.lax.stop_gradient((problem, jnp.asarray(starts)))
-        xp, (costs, statuses) = jnp, jax.lax.map(lambda start: attempt(constant, start), starts)
+        return starts[_winner(jnp, *jax.lax.map(lambda start: _score(attempt(constant, start)), starts))]
+    best, leader = 0, None
+    with progress_bar(len(starts), controls.progress, "start") as bar:
+        for index, start in enumerate(starts):
+            solution = attempt(problem, start)
+            if leader is None or _winner(np, *np.array([_score(leader), _score(solution)]).T):
+                best, leader = index, solution
+            bar(index + 1, float(leader.cost))
+            if controls.callback is not None and controls.callback(present(leader)):
+                break
+    return starts[best]
+
+
+def _score(solution: Solution) -> tuple[jax.Array, jax.Array]:
+    return solution.cost, solution.status
+
+
+def _winner(xp: Any, costs: Any, statuses: Any) -> Any:
     succeeded = statuses <= Status.COMPLETED
     eligible = (succeeded | ~succeeded.any()) & ~xp.isnan(costs)
-    return starts[xp.argmin(xp.where(eligible, costs, np.inf))]
+    return xp.argmin(xp.where(eligible, costs, np.inf))
