@@ -7,6 +7,7 @@ import os
 
 import jax
 
+from jaxopt_lite import plot
 from jaxopt_lite.batch import batch, shard
 from jaxopt_lite.bounds import Bounds
 from jaxopt_lite.fitting.curve_fit import curve_fit
@@ -39,6 +40,7 @@ __all__ = [
     "linear_regression",
     "minimize",
     "minimize_stochastic",
+    "plot",
     "root",
     "shard",
     "uncertainty",

@@ -42,6 +42,17 @@ def python():
 
 
 @pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """An empty current folder, and figures that open no window."""
+    import matplotlib.pyplot as plt
+
+    plt.switch_backend("agg")
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    plt.close("all")
+
+
+@pytest.fixture
 def needs_nist():
     if not nist.FOLDER.is_dir():
         pytest.skip("NIST's reference data is not in ../shared/data")

@@ -1,0 +1,228 @@
+"""Pictures of solves and fits. Each function draws on `ax`, or on a new figure, and returns the axes.
+
+`runs` is a `Result` or `Fit` that was made with `history=True`, a list of them, or a dict of them by label.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxopt_lite.drawing import add_legend, axes_or_new, draw_runs, literal, look, residual_axes
+from jaxopt_lite.fitting.fit import Fit
+from jaxopt_lite.inputs import as_args, as_floats, require_aligned, require_none
+from jaxopt_lite.result import History, names_of
+from jaxopt_lite.status import Outcome
+
+_GRID = 80  # points along each side
+_CROWD = 1000  # points, beyond which error bars would hide each other
+
+
+def path(fun: Callable[..., Any], runs: Any, args: Any = (), *, limits: Any = None, ax: Any = None) -> Any:
+    """The steps of runs with two parameters, over the contours of the cost. A ring marks a start, and a star an end.
+
+    Args:
+        fun: The cost `fun(x, *args)`, or residuals, whose cost is half the sum of their squares.
+        runs: One run, a list, or a dict by label.
+        args: Further arguments of `fun`.
+        limits: A `(low, high)` pair for each parameter. By default the picture holds every step.
+        ax: The axes to draw on.
+    """
+    histories, names, grid, cost = _landscape(fun, runs, args, limits)
+    ax = axes_or_new(ax)
+    # Quantiles spread the lines evenly over a narrow valley and its steep sides.
+    levels = np.unique(np.quantile(cost.compressed(), np.linspace(0.04, 0.99, 15) ** 2))
+    ax.contour(*grid, cost, levels=levels, colors="0.75", linewidths=0.8, linestyles="solid")
+    draw_runs(ax, {label: history.x.T for label, history in histories.items()}, ends=True)
+    ax.set(xlabel=names[0], ylabel=names[1], xlim=grid[0][0, [0, -1]], ylim=grid[1][[0, -1], 0])
+    return ax
+
+
+def surface(fun: Callable[..., Any], runs: Any, args: Any = (), *, limits: Any = None, ax: Any = None) -> Any:
+    """Like `path`, on the cost as a surface. Any `ax` must have been made with `projection="3d"`."""
+    if ax is not None and ax.name != "3d":
+        raise ValueError('ax is flat, but a surface needs three axes. Make it with add_subplot(projection="3d").')
+    histories, names, grid, cost = _landscape(fun, runs, args, limits)
+    ax = axes_or_new(ax, projection="3d")
+    ax.computed_zorder = False  # or the surface would hide the paths on it
+    ax.plot_surface(*grid, cost.filled(np.nan), cmap="cividis", alpha=0.45, linewidth=0, rcount=40, ccount=40, zorder=1)
+    draw_runs(ax, {label: (*history.x.T, history.cost) for label, history in histories.items()}, ends=True)
+    ax.set(xlabel=names[0], ylabel=names[1], zlabel="cost", xlim=grid[0][0, [0, -1]], ylim=grid[1][[0, -1], 0])
+    ax.set_box_aspect(None, zoom=0.88)  # leaves room for the label of the cost
+    ax.locator_params(nbins=5)
+    return ax
+
+
+def convergence(runs: Any, *, minimum: float | None = None, ax: Any = None) -> Any:
+    """The cost of each run against its iterations or epochs, on a logarithmic scale unless it is negative.
+
+    Args:
+        runs: One run, a list, or a dict by label.
+        minimum: The lowest possible cost. Subtracting it shows the rate of convergence.
+        ax: The axes to draw on.
+    """
+    costs = {label: _history(label, run).cost - float(minimum or 0) for label, run in _labelled(runs).items()}
+    ax, values = axes_or_new(ax), np.concatenate(list(costs.values()))
+    if (values > 0).any() and (minimum is not None or not (values < 0).any()):
+        ax.set_yscale("log")
+    if max(lengths := list(map(len, costs.values()))) > 30 * min(lengths):
+        ax.set_xscale("symlog", linthresh=1, linscale=0.5)
+    else:
+        ax.locator_params(axis="x", integer=True)
+    draw_runs(ax, {label: (np.arange(len(cost)), cost) for label, cost in costs.items()}, ends=False)
+    ax.set(xlabel="iteration", ylabel="cost" if minimum is None else "cost − minimum")
+    return ax
+
+
+def fit(fit: Fit, x: Any, y: Any, sigma: Any = None, *, level: float = 0.95, ax: Any = None) -> Any:
+    """The data, the fitted curve and its confidence band, with the residuals below in `ax.child_axes[0]`.
+
+    With several predictors, it shows measured against predicted values. Complex data shows as two parts. A failed
+    fit is labelled so, and has no band. Missing points are left out.
+
+    Args:
+        fit: From `curve_fit` or `linear_regression`.
+        x: The predictors, laid out as in the fit.
+        y: The measurements.
+        sigma: For error bars: one standard deviation, one for each value, or a covariance matrix.
+        level: The probability that the band holds the true curve, at each point.
+        ax: The axes to draw on. They give up their lowest quarter to the residuals.
+    """
+    if not isinstance(fit, Fit):
+        raise TypeError(f"fit is {type(fit).__name__}. Give what curve_fit or linear_regression returned, whole.")
+    _require_single("fit", fit)
+    require_aligned(y=y, x=x, sigma=sigma)
+    predicted, measured = np.asarray(fit.predict(x)), np.asarray(as_floats(y, "y"))
+    if predicted.ndim and predicted.squeeze().shape != measured.squeeze().shape:
+        raise ValueError(f"y has shape {measured.shape}, but the model gives {predicted.shape}. Give the fit's data.")
+    predicted, errors = np.resize(predicted, measured.size), _error_bars(sigma, measured)
+    inputs = fit._design.model.convert(x)
+    first, *others = jax.tree.leaves(inputs) or [None]
+    is_curve = not others and np.isrealobj(first) and np.shape(np.squeeze(first)) == (measured.size,)
+    measured = np.where(errors == np.inf, np.nan, measured.ravel())
+    if is_curve:
+        grid, *band = _curve(fit, inputs, np.ravel(first), predicted, level)
+
+    ax = axes_or_new(ax)
+    below, entries, crowded = residual_axes(ax), [], measured.size > _CROWD
+    parts: dict[str, Any] = {", real": np.real, ", imaginary": np.imag} if np.iscomplexobj(measured) else {"": np.real}
+    for suffix, part in parts.items():
+        color, marker = look(len(below.containers))
+        across = np.ravel(first) if is_curve else part(predicted)
+        style = {"color": color, "fmt": marker, "markersize": 4, "elinewidth": 1}
+        style |= {"markersize": 1, "markeredgewidth": 0, "alpha": 0.4, "rasterized": True} if crowded else {}
+        bars = None if sigma is None or crowded else np.where(np.isfinite(errors), errors, np.nan)
+        entries.append((ax.errorbar(across, part(measured), bars, **style), "data" + suffix))
+        below.errorbar(across, part(measured - predicted), bars, **style)
+        line = {"color": "black" if crowded else color, "linewidth": 1.5, "zorder": 3}
+        label = ("fit" if is_curve else "measured = predicted") + suffix + ("" if fit.success else " (failed)")
+        if not is_curve:
+            ends = np.fmin.reduce(across), np.fmax.reduce(across)
+            entries.append((ax.plot(ends, ends, "--", **line)[0], label))
+            continue
+        entries.append((ax.plot(grid, part(band[0]), **line)[0], label))
+        if np.isfinite(band[1]).any():
+            shade = ax.fill_between(grid, part(band[1]), part(band[2]), color=color, alpha=0.2, linewidth=0)
+            entries.append((shade, f"{100 * level:g} % confidence{suffix}"))
+    add_legend(ax, entries)
+    across_name = _name(inputs if isinstance(inputs, Mapping) else x, "x") if is_curve else "predicted"
+    ax.set(xlabel=across_name, ylabel=_name(y, "y" if is_curve else "measured"))
+    return ax
+
+
+def _name(data: Any, default: str) -> str:
+    """The label of a Series, or of the one column of a table."""
+    name = getattr(data, "name", None) if np.ndim(data) == 1 else next(iter(getattr(data, "keys", list)()), None)
+    return literal(default if name is None else name)
+
+
+def _labelled(runs: Any) -> dict[Any, Any]:
+    if isinstance(runs, list | tuple):
+        runs = {f"run {index + 1}": run for index, run in enumerate(runs)}
+    runs = dict(runs) if isinstance(runs, Mapping) else {None: runs}
+    if not runs or not all(isinstance(run, Outcome) for run in runs.values()):
+        found = next((type(run).__name__ for run in runs.values() if not isinstance(run, Outcome)), "nothing")
+        raise TypeError(f"runs holds {found}. Give a Result or a Fit, a list of them, or a dict of them by label.")
+    return runs
+
+
+def _require_single(name: str, run: Any) -> None:
+    if run.status.ndim:
+        raise ValueError(
+            f"{name} is a batch of shape {run.status.shape}. Pick one: jax.tree.map(lambda a: a[i], batch)."
+        )
+
+
+def _history(label: Any, run: Any) -> History:
+    """On the host, with a flat row for each point, and without the padding that `jit` leaves."""
+    name = "The run" if label is None else f"The run {label!r}"
+    _require_single(name, run)
+    if run.history is None:
+        raise ValueError(f"{name} has no history. Solve it with history=True.")
+    x, cost = jax.tree.map(lambda leaf: np.asarray(leaf, float)[: int(run.nit) + 1], run.history)
+    return History(np.hstack([leaf.reshape(len(cost), leaf[0].size) for leaf in jax.tree.leaves(x)]), cost)
+
+
+def _landscape(fun: Callable[..., Any], runs: Any, args: Any, limits: Any) -> tuple[dict[Any, History], Any, Any, Any]:
+    """The histories, the names of the two parameters, a grid of them, and the cost on it."""
+    runs, args = _labelled(runs), as_args(args)
+    histories = {label: _history(label, run) for label, run in runs.items()}
+    if counts := {history.x.shape[1] for history in histories.values()} - {2}:
+        raise ValueError(
+            f"A picture of the cost needs 2 parameters, but a run has {min(counts)}. Use plot.convergence."
+        )
+    if limits is None:
+        points = np.ma.masked_invalid(np.vstack([history.x for history in histories.values()]))
+        low, high = points.min(axis=0).data, points.max(axis=0).data
+        # A parameter that stood still takes the range of the other.
+        margin = np.where(high - low > 1e-9 * abs(high), high - low, max(*(high - low), *abs(high) / 10) or 1) / 4
+        limits = np.transpose([low - margin, high + margin])
+    if (limits := as_floats(limits, "limits")).shape != (2, 2) or not (np.diff(limits) > 0).all():
+        raise ValueError(f"limits is {limits.tolist()}. Give a (low, high) pair for each of the 2 parameters.")
+    run = next(iter(runs.values()))
+    x, names = (run.params, run.names) if isinstance(run, Fit) else (run.x, names_of(run.x))
+    flat, unravel = ravel_pytree(x)
+
+    def cost(point: jax.Array) -> jax.Array:
+        values = ravel_pytree(fun(unravel(point), *args))[0]
+        return values[0] if values.size == 1 else jnp.sum(abs(values) ** 2) / 2
+
+    grid = np.meshgrid(*(np.linspace(start, stop, _GRID) for start, stop in limits))
+    costs = jax.lax.map(cost, np.stack(grid, axis=-1, dtype=flat.dtype).reshape(-1, 2), batch_size=16)
+    if not np.isfinite(costs := np.asarray(costs, float).reshape(_GRID, _GRID)).any():
+        raise ValueError(f"fun is NaN or infinite throughout {limits.tolist()}. Give limits within which it is finite.")
+    return histories, list(map(literal, names)), grid, np.ma.masked_invalid(costs)
+
+
+def _error_bars(sigma: Any, y: np.ndarray) -> np.ndarray:
+    errors = np.asarray(as_floats(0 if sigma is None else sigma, "sigma"))
+    if y.ndim == 1 and errors.shape == y.shape * 2:
+        return np.sqrt(errors.diagonal())
+    if errors.shape not in (y.shape, (), (1,)):
+        raise ValueError(f"sigma has shape {errors.shape}. Give one number, or one for each of y's {y.shape}.")
+    require_none(errors, errors < 0, "sigma is negative", "Give standard deviations.")
+    return np.broadcast_to(errors, y.shape).ravel()
+
+
+def _curve(fit: Fit, inputs: Any, x: np.ndarray, predicted: np.ndarray, level: float) -> list[np.ndarray]:
+    """Rising values of the one predictor, with the model and its band at each."""
+
+    def band(inputs: Any, size: int) -> list[np.ndarray]:
+        # As one program, this compiles in a fraction of the time that its operations take one by one.
+        sides = jax.jit(lambda fit, inputs: fit.predict(inputs, "confidence", level))(fit, inputs)
+        return [np.resize(np.asarray(side), size) for side in sides]
+
+    rows = np.argsort(x)[: np.count_nonzero(~np.isnan(x))]
+    rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), 4 * _CROWD), dtype=int)]
+    grid = np.union1d(x[rows], np.linspace(x[rows[0]], x[rows[-1]], 500))
+    # A model that mixes rows, or that holds an array as long as the data, has a meaning only at the data.
+    with contextlib.suppress(TypeError, ValueError, IndexError):
+        fine = band(jax.tree.map(lambda a: grid.reshape([-1 if n > 1 else 1 for n in a.shape]), inputs), grid.size)
+        gap = abs(fine[0][np.searchsorted(grid, x[rows])] - predicted[rows])
+        if not (gap > 1e-5 * np.fmax.reduce(abs(predicted))).any():
+            return [grid, *fine]
+    return [x[rows], *(side[rows] for side in band(inputs, x.size))]

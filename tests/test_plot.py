@@ -1,0 +1,171 @@
+import io
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxopt_lite as jl
+from tests.cases import bowl, line
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+X, Y = np.array([0.0, 1, 2, 3]), np.array([1.0, 3, 2, 6])
+STEPS = np.array([[4.0, 4], [5, 3], [4, 2]])
+AWKWARD = ["$a_1$", "_x", "<b>", r"\$ and $\frac{$"]
+
+
+def run(x=STEPS, cost=(0, -7, -8), nit=2):
+    """A result made by hand, which compiles nothing."""
+    last = jax.tree.map(lambda rows: rows[nit], x)
+    return jl.Result(last, 0, 0, np.int32(0), np.int32(nit), 0, jl.History(x, np.array(cost, float)))
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return jl.curve_fit(line, X, Y, history=True)
+
+
+def texts(ax):
+    """What the picture shows as plain text. A formula would come out in pieces."""
+    with plt.rc_context({"svg.fonttype": "none"}):
+        ax.figure.savefig(svg := io.StringIO(), format="svg")
+    return {node.text for node in ElementTree.fromstring(svg.getvalue()).findall(".//{*}text")}
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_a_path_lies_over_the_contours_of_the_cost():
+    ax = plt.subplot()
+    assert jl.plot.path(lambda p, k: k * bowl(p), run(), args=(2,), ax=ax) is ax
+    assert_array_equal(ax.lines[0].get_xydata(), STEPS)
+    contours = ax.collections[0]
+    assert_allclose(2 * bowl(contours.get_paths()[8].vertices.T), contours.levels[8], atol=0.01)
+
+
+def test_residuals_of_a_pytree_give_half_their_sum_of_squares():
+    ax = jl.plot.path(lambda p: (p["a"] - 4, 2 * p["b"] - 4), run({"a": STEPS[:, 0], "b": STEPS[:, 1]}))
+    contours = ax.collections[0]
+    a, b = contours.get_paths()[8].vertices.T
+    assert_allclose(((a - 4) ** 2 + (2 * b - 4) ** 2) / 2, contours.levels[8], atol=0.01)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("a", "b")
+
+
+def test_the_path_of_a_fit_names_its_parameters(fit):
+    ax = jl.plot.path(lambda p: line(X, *p) - Y, fit)
+    assert_allclose(ax.lines[0].get_xydata()[[0, -1]], [[1, 1], [0.9, 1.4]])
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("a", "b")
+
+
+def test_a_surface_carries_the_path_without_the_padding_of_jit():
+    padded = run(np.vstack([STEPS, [np.nan] * 2]), (0, -7, -8, np.nan))
+    assert_array_equal(jl.plot.surface(bowl, padded).lines[0].get_data_3d(), [*STEPS.T, [0, -7, -8]])
+
+
+def test_a_run_that_never_moved_gets_a_range():
+    ax = jl.plot.path(bowl, run(0 * STEPS, nit=0))
+    assert ax.get_xlim() == ax.get_ylim() == (-0.25, 0.25)
+
+
+def test_convergence_is_logarithmic_unless_the_cost_is_negative():
+    assert jl.plot.convergence(run()).get_yscale() == "linear"
+    ax = jl.plot.convergence([run(), run(nit=1)], minimum=-8)
+    assert (ax.get_yscale(), legend(ax)) == ("log", ["run 1", "run 2"])
+    assert [list(curve.get_ydata()) for curve in ax.lines] == [[8, 1, 0], [8, 1]]
+
+
+def test_labels_and_names_stay_literal(fit):
+    named = run({AWKWARD[0] + "!": STEPS[:, 0], "_y": STEPS[:, 1]})
+    ax = jl.plot.path(lambda p: sum(p.values()), dict.fromkeys(AWKWARD, named))
+    assert texts(ax) >= {*AWKWARD, "$a_1$!", "_y"}
+    assert texts(jl.plot.fit(fit, pd.Series(X, name=AWKWARD[0]), pd.Series(Y, name=AWKWARD[3]))) >= {*AWKWARD[::3]}
+
+
+@pytest.mark.parametrize("sigma", [0.5, [0.5] * 4, np.eye(4) / 4])
+def test_a_fit_shows_data_bars_curve_band_and_residuals(fit, sigma):
+    ax = jl.plot.fit(fit, X, Y, sigma)
+    points, _, (bars,) = ax.containers[0]
+    assert_array_equal(points.get_xydata().T, [X, Y])
+    assert_allclose(bars.get_segments()[1], [[1, 2.5], [1, 3.5]])
+    x, y = ax.lines[-1].get_data()
+    assert len(x) >= 500
+    assert_allclose(y, 0.9 + 1.4 * x)
+    band = ax.collections[-1].get_paths()[0].vertices
+    assert_allclose(np.unique(band[band[:, 0] == 0, 1]), 0.9 + np.array([-1, 1]) * 4.30265273 * 1.47**0.5)
+    assert_allclose(ax.child_axes[0].containers[0][0].get_ydata(), [0.1, 0.7, -1.7, 0.9])
+
+
+def test_a_second_fit_shares_the_panel_in_another_colour(fit):
+    ax = jl.plot.fit(fit, X, Y + 1, ax=jl.plot.fit(fit, X, Y))
+    (below,) = ax.child_axes
+    assert len({points.get_color() for points, *_ in below.containers}) == 2
+
+
+def test_missing_points_are_left_out(fit):
+    y = np.ma.array([1, 3, 2, 6], mask=[0, 1, 0, 0])
+    ax = jl.plot.fit(fit, [np.nan, 1, 2, 3], y, [1, 1, np.inf, 1])
+    assert_array_equal(np.isfinite(ax.lines[0].get_xydata()).all(axis=1), [0, 0, 0, 1])
+    assert_array_equal(ax.lines[-1].get_xdata()[[0, -1]], [1, 3])
+
+
+def test_a_failed_fit_says_so_and_has_no_band():
+    with pytest.warns(jl.ConvergenceWarning):
+        failed = jl.curve_fit(line, X, Y, maxiter=0)
+    assert legend(jl.plot.fit(failed, X, Y)) == ["data", "fit (failed)"]
+
+
+@pytest.mark.parametrize("model", [lambda x, a, b: a + b * jnp.cumsum(x), lambda x, a, b: a * Y + b * x])
+def test_a_model_that_is_not_pointwise_is_drawn_at_the_data(fit, model):
+    other = replace(fit, _design=fit._design._replace(model=fit._design.model._replace(f=model)))
+    assert_allclose(jl.plot.fit(other, X, Y).lines[-1].get_data(), [X, model(X, 0.9, 1.4)])
+
+
+def test_complex_data_shows_both_parts():
+    z = Y + 1j * X
+    ax = jl.plot.fit(jl.curve_fit(lambda x, a, b: a + 1j * b * x, X, z), X, z)
+    assert_allclose([points.get_ydata() for points, *_ in ax.child_axes[0].containers], [Y - 3, 0 * X], atol=1e-9)
+    assert {"fit, real", "fit, imaginary"} < set(legend(ax))
+
+
+def test_several_predictors_show_measured_against_predicted():
+    table = {"u": X, "v": X**2}
+    ax = jl.plot.fit(jl.linear_regression(table, Y), table, Y)
+    assert_allclose(ax.lines[0].get_data(), [np.polyval(np.polyfit(X, Y, 2), X), Y])
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("predicted", "measured")
+
+
+def test_large_data_has_no_bars_and_a_curve_of_bounded_length(fit):
+    x = np.linspace(0, 3, 200_000)
+    ax = jl.plot.fit(fit, x, x, sigma=1)
+    assert not ax.containers[0].has_yerr
+    assert len(ax.lines[0].get_xdata()) == len(x)
+    assert len(ax.lines[-1].get_xdata()) < 5000
+
+
+def test_bad_input_is_named(fit):
+    fits = jax.tree.map(lambda leaf: np.stack([leaf] * 2), fit)
+    calls = {
+        "The run 'a' has no history": lambda: jl.plot.convergence({"a": replace(run(), history=None)}),
+        "runs holds nothing": lambda: jl.plot.convergence([]),
+        "runs holds History": lambda: jl.plot.convergence({"a": run().history}),
+        "The run is a batch": lambda: jl.plot.convergence(fits),
+        "needs 2 parameters, but a run has 3": lambda: jl.plot.path(bowl, run(np.eye(3))),
+        r"limits is \[0.0, 1.0\]": lambda: jl.plot.path(bowl, run(), limits=(0, 1)),
+        "NaN or infinite throughout": lambda: jl.plot.path(lambda p: jnp.log(-p[0]), run()),
+        'projection="3d"': lambda: jl.plot.surface(bowl, run(), ax=plt.subplot()),
+        "fit is a batch": lambda: jl.plot.fit(fits, X, Y),
+        "fit is Result": lambda: jl.plot.fit(run(), X, Y),
+        r"y has shape \(3,\)": lambda: jl.plot.fit(fit, X, Y[:3]),
+        r"sigma has shape \(2,\)": lambda: jl.plot.fit(fit, X, Y, [1, 1]),
+        "sigma is negative at row 1": lambda: jl.plot.fit(fit, X, Y, [1, -1, 1, 1]),
+    }
+    for message, call in calls.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
