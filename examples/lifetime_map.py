@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 
 import jaxopt_lite as jl
@@ -25,3 +26,9 @@ bright = stack.sum(axis=-1) > 300
 fits = jl.batch(fit_pixel, stack, ndim=2, where=bright)
 print(fits.summary())
 print(f"The map has shape {fits['tau'].shape}, and a typical error of {np.std((fits['tau'] - true_tau)[bright]):.2f}.")
+
+figure, axes = plt.subplots(1, 2, figsize=(8, 3.3), layout="constrained")
+for ax, title, values in zip(axes, ["lifetime", "its standard error"], [fits["tau"], fits.stderr[..., 1]], strict=True):
+    figure.colorbar(ax.imshow(np.where(fits.success, values, np.nan)))
+    ax.set(title=title, xticks=[], yticks=[])
+figure.savefig("lifetime_map.png")

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import optax
 
@@ -16,11 +17,16 @@ def loss(line: jax.Array, rows: dict[str, jax.Array]) -> jax.Array:
     return jnp.mean((line[0] + line[1] * rows["day"] - rows["views"]) ** 2) / 2
 
 
-decaying = optax.sgd(optax.cosine_decay_schedule(0.0005, 100_000))
+fixed, decaying = jl.GradientDescent(0.002), optax.sgd(optax.cosine_decay_schedule(0.0005, 100_000))
 runs = {
-    "10,000 fixed steps": jl.minimize(loss, [0, 0], (data,), method=jl.GradientDescent(0.002), maxiter=10_000, tol=0),
-    "2,000 epochs, row by row": jl.minimize_stochastic(loss, [0, 0], data, method=decaying, batch_size=1, epochs=2000),
-    "L-BFGS": jl.minimize(loss, [0, 0], (data,)),
+    "full batch": jl.minimize(loss, [0, 0], (data,), method=fixed, maxiter=10_000, tol=0, history=True),
+    "row by row": jl.minimize_stochastic(loss, [0, 0], data, method=decaying, batch_size=1, epochs=2000, history=True),
 }
-for name, result in runs.items():
-    print(f"{name:25} a = {result.x[0]:.3f}, b = {result.x[1]:.5f}. {result.message}")
+best = jl.minimize(loss, [0, 0], (data,))
+for name, result in (runs | {"L-BFGS": best}).items():
+    print(f"{name:10} a = {result.x[0]:.3f}, b = {result.x[1]:.5f}. {result.message}")
+
+figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
+jl.plot.path(loss, runs, (data,), ax=left).set(xlabel="a", ylabel="b")
+jl.plot.convergence(runs, ax=right).set(xlabel="passes over the data")
+figure.savefig("page_views.png")

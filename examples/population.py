@@ -15,3 +15,7 @@ def growth(t: jax.Array, size: jax.Array, rate: jax.Array) -> jax.Array:
 
 fit = jl.curve_fit(growth, decade, population)
 print(fit.summary())
+
+ax = jl.plot.fit(fit, decade, population)
+ax.set(xlabel="decade", ylabel="population (millions)")
+ax.figure.savefig("population.png")

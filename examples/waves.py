@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 
 import jaxopt_lite as jl
@@ -18,3 +19,8 @@ one = jl.curve_fit(waves, x, y, p0=[1, 1, 8, 1])
 many = jl.curve_fit(waves, x, y, p0=[1, 1, 8, 1], bounds=(0, [20, 4, 20, 4]), starts=256)
 print(f"one start:  {one.params.round(4)}, sum of squares {one.rss:.4g}")
 print(f"256 starts: {many.params.round(4)}, sum of squares {many.rss:.4g}")
+
+figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
+jl.plot.fit(one, x, y, ax=left).set(title="One start", ylim=(-17, 27))
+jl.plot.fit(many, x, y, ax=right).set(title="256 starts", ylim=(-17, 27))
+figure.savefig("waves.png")

@@ -1,7 +1,6 @@
 """What the pictures share: axes, colours, legends, and text that stays as the user wrote it."""
 
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +31,8 @@ def add_legend(ax: Any, entries: list[tuple[Any, str]]) -> None:
     place = "best" if sum(np.size(line.get_xdata()) for line in ax.lines) < 100_000 else "upper right"
     # The texts go in afterwards, since matplotlib drops a label that starts with an underscore.
     legend = ax.legend([handle for handle, _ in entries], ["-"] * len(entries), loc=place)
-    for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
+    for text, (handle, label) in zip(legend.get_texts(), entries, strict=True):
+        handle.set_label(literal(label))  # for a later ax.legend()
         text.set_text(literal(label))
 
 
@@ -57,8 +57,8 @@ def residual_axes(ax: Any) -> Any:
             return child
     transforms = import_extra("matplotlib.transforms", "jl.plot")
     below = ax.inset_axes((0, 0, 1, 1), sharex=ax, label="residuals", ylabel="residual")
-    below.set_axes_locator(functools.partial(_share, ax, 0.24, "S"))
-    ax.set_axes_locator(functools.partial(_share, ax, 0.73, "N"))
+    below.set_axes_locator(_Share(ax, 0.24, "S"))
+    ax.set_axes_locator(_Share(ax, 0.73, "N"))
     below.axhline(0, color="0.6", linewidth=0.8, zorder=1)
     ax.tick_params(axis="x", which="both", labelbottom=False)
     ax.xaxis.get_offset_text().set_visible(False)
@@ -68,6 +68,16 @@ def residual_axes(ax: Any) -> Any:
     return below
 
 
-def _share(ax: Any, height: float, side: str, *_: Any) -> Any:
-    whole = ax.get_position(original=True)
-    return whole.shrunk(1, height).anchored(side, whole)
+class _Share(NamedTuple):
+    """Places axes in a part of the room that a layout gives to `ax`."""
+
+    ax: Any
+    height: float
+    side: str
+
+    def __call__(self, *_: Any) -> Any:
+        whole = self.ax.get_position(original=True)
+        return whole.shrunk(1, self.height).anchored(self.side, whole)
+
+    def get_subplotspec(self) -> Any:  # tight_layout asks for it
+        return self.ax.get_subplotspec()

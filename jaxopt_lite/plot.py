@@ -50,8 +50,13 @@ def surface(fun: Callable[..., Any], runs: Any, args: Any = (), *, limits: Any =
     ax = axes_or_new(ax, projection="3d")
     ax.computed_zorder = False  # or the surface would hide the paths on it
     ax.plot_surface(*grid, cost.filled(np.nan), cmap="cividis", alpha=0.45, linewidth=0, rcount=40, ccount=40, zorder=1)
-    draw_runs(ax, {label: (*history.x.T, history.cost) for label, history in histories.items()}, ends=True)
+    low, high = np.min(grid, axis=(1, 2)), np.max(grid, axis=(1, 2))
+    # 3-D axes do not clip.
+    inside = {label: ((low <= x) & (x <= high)).all(axis=1) for label, (x, _) in histories.items()}
+    curves = {label: np.where(inside[label], [*x.T, z], np.nan) for label, (x, z) in histories.items()}
+    draw_runs(ax, curves, ends=True)
     ax.set(xlabel=names[0], ylabel=names[1], zlabel="cost", xlim=grid[0][0, [0, -1]], ylim=grid[1][[0, -1], 0])
+    ax.set_zlim(cost.min(), cost.max())
     ax.set_box_aspect(None, zoom=0.88)  # leaves room for the label of the cost
     ax.locator_params(nbins=5)
     return ax

@@ -67,6 +67,8 @@ def test_the_path_of_a_fit_names_its_parameters(fit):
 def test_a_surface_carries_the_path_without_the_padding_of_jit():
     padded = run(np.vstack([STEPS, [np.nan] * 2]), (0, -7, -8, np.nan))
     assert_array_equal(jl.plot.surface(bowl, padded).lines[0].get_data_3d(), [*STEPS.T, [0, -7, -8]])
+    cut = jl.plot.surface(bowl, run(), limits=[(3, 4.5), (1, 5)])
+    assert_array_equal(cut.lines[0].get_data_3d()[2], [0, np.nan, -8])
 
 
 def test_a_run_that_never_moved_gets_a_range():
@@ -103,8 +105,11 @@ def test_a_fit_shows_data_bars_curve_band_and_residuals(fit, sigma):
 
 
 def test_a_second_fit_shares_the_panel_in_another_colour(fit):
-    ax = jl.plot.fit(fit, X, Y + 1, ax=jl.plot.fit(fit, X, Y))
+    ax = jl.plot.fit(fit, X, Y + 1, ax=jl.plot.fit(fit, X, Y, ax=plt.subplot()))
     (below,) = ax.child_axes
+    ax.figure.tight_layout()
+    ax.figure.draw_without_rendering()
+    assert 0 < below.get_position().y0 < below.get_position().y1 < ax.get_position().y0
     assert len({points.get_color() for points, *_ in below.containers}) == 2
 
 

@@ -1,25 +1,50 @@
+import runpy
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import optimize
 
 import jaxopt_lite as jl
-from tests.cases import POPULATION, YEARS, bowl, growth
+from tests.cases import POPULATION, YEARS, growth
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_bowl_by_fixed_steps():
-    result = jl.minimize(bowl, [4, 4], method=jl.GradientDescent(0.001), maxiter=10_000, tol=0)
-    assert_allclose(result.x, [4.00043, 2.00027], atol=5e-6, rtol=0)
-    assert (result.status, result.nit, result.success) == (jl.Status.COMPLETED, 10_000, True)
+@pytest.fixture
+def example(scratch, monkeypatch, capsys):
+    """Runs a script in this process, which spares an import of JAX. Gives its variables and what it `printed`."""
+
+    def run(name, *arguments, draws=True):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        variables = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        assert (scratch / f"{name}.png").is_file() == draws
+        return SimpleNamespace(**variables, printed=capsys.readouterr().out)
+
+    return run
 
 
-def test_bowl_by_one_newton_step():
-    result = jl.minimize(bowl, [4, 4], method="newton")
-    assert_allclose([*result.x, result.fun], [4, 2, -8], rtol=1e-14)
-    assert (result.status, result.nit) == (jl.Status.CONVERGED, 1)
+def test_every_example_has_a_test():
+    untested = {path.stem for path in EXAMPLES.glob("*.py") if f"test_{path.stem}" not in globals()}
+    assert untested == {"sharded"}  # it starts processes, in tests/engine/test_devices.py
+
+
+def test_bowl(example):
+    bowl = example("bowl")
+    fixed, newton = bowl.runs["fixed step"], bowl.runs["Newton"]
+    assert_allclose(fixed.x, [4.00043, 2.00027], atol=5e-6, rtol=0)
+    assert (fixed.status, fixed.nit, fixed.success) == (jl.Status.COMPLETED, 10_000, True)
+    assert_allclose([*newton.x, newton.fun], [4, 2, -8], rtol=1e-14)
+    assert (newton.status, newton.nit) == (jl.Status.CONVERGED, 1)
+    assert "[4.00043 2.00027]" in bowl.printed
+
+
+def test_population(example):
+    assert "0.262077" in example("population").printed
 
 
 def test_population_by_gauss_newton():
@@ -37,15 +62,19 @@ def test_population_by_curve_fit(p0):
 
 
 @pytest.mark.parametrize("method", ["newton", "lm", "gauss-newton"])
-def test_two_curves(method):
+def test_two_curves_by_each_method(method):
     result = jl.root(
         lambda p: [p[0] ** 2 - 2 * p[0] - p[1] + 0.5, p[0] ** 2 + 4 * p[1] ** 2 - 4], [2, 0.5], method=method
     )
     assert_allclose(result.x, [1.900676726, 0.311218565], atol=5e-10, rtol=0)
 
 
+def test_two_curves(example):
+    assert "x = 1.900676726, y = 0.311218565" in example("two_curves").printed
+
+
 @pytest.mark.parametrize("batch_size", [4, 2, 1])
-def test_batch_sizes(batch_size):
+def test_batch_sizes_with_a_plain_schedule(batch_size):
     x, y = np.array([[1, 1], [2, 1], [2, 2], [3, 4]]), np.array([5, 6.99, 12.02, 18])
     method = jl.GradientDescent(lambda step: 0.05 / (1 + step * batch_size / 1000))
     result = jl.minimize_stochastic(
@@ -59,60 +88,88 @@ def test_batch_sizes(batch_size):
     assert_allclose(result.x, np.linalg.lstsq(x, y)[0], atol=5e-3)
 
 
-def test_page_views():
-    views = np.array(PAGE_VIEWS.split(), float)
+def test_batch_sizes(example):
+    script = example("batch_sizes")
+    assert_allclose([run.x for run in script.runs.values()], [np.linalg.lstsq(script.X, script.y)[0]] * 3, atol=5e-3)
+    assert "batches of 1" in script.printed
 
-    def cost(p):
-        return jnp.mean((p[0] + p[1] * np.arange(1, 51) - views) ** 2) / 2
 
+def test_page_views(example):
+    views = example("page_views")
     with pytest.warns(jl.ConvergenceWarning, match="maxiter"):
-        slow = jl.minimize(cost, [0, 0], method=jl.GradientDescent(0.002), maxiter=10_000)
+        slow = jl.minimize(views.loss, [0, 0], (views.data,), method=views.fixed, maxiter=10_000, history=True)
     assert_allclose(slow.x, [1826.189, -39.39161], rtol=3e-7)
     assert not slow.success
-    assert_allclose(jl.minimize(cost, [0, 0]).x, [1840.61796, -39.820312], rtol=2e-8)
+    assert_allclose(views.best.x, [1840.61796, -39.820312], rtol=2e-8)
+    assert "1826.189" in views.printed
 
 
-def test_shops():
-    shops = pd.read_csv(Path(__file__).parents[1] / "examples" / "shops.csv")
-    fit = jl.linear_regression(shops[["面积", "距离"]], shops["营业额"])
+def test_shops(example):
+    shops = example("shops")
+    fit = shops.fit
     assert fit.names == ("intercept", "面积", "距离")
     assert_allclose(fit.params, [65.32391639, 41.51347826, -0.34088269], atol=5e-9, rtol=0)
     assert_allclose(fit.stderr, [55.738344, 6.256117, 0.078141], atol=5e-7, rtol=0)
     assert_allclose([fit.r2, fit.rss, fit.predict([10, 80])], [0.94523585, 4173.00612, 453.1880841], rtol=6e-9)
+    assert "453.188" in shops.printed
+    assert abs(shops.descent.x[0] - fit.params[0]) > 50
 
 
-def test_waves():
-    def waves(x, a, b, c, d):
-        return a * jnp.sin(b * x) + c * jnp.cos(d * x)
-
-    x = np.random.default_rng(1).uniform(-10, 10, 100)
-    y = waves(x, 5, 1, 10, 2)
-    local = jl.curve_fit(waves, x, y, [1, 1, 8, 1])
-    assert local.success
-    assert local.rss > 1000
-    assert_allclose(
-        jl.curve_fit(waves, x, y, [1, 1, 8, 1], bounds=(0, [20, 4, 20, 4]), starts=256).params, [5, 1, 10, 2]
-    )
-
-
-PAGE_VIEWS = """4554 3014 2171 1891 1593 1532 1416 1326 1297 1266 1248 1052 951 936 918 797 743 665 662 652 629 609 596
-590 582 547 486 471 462 435 424 403 400 386 386 384 384 383 370 365 360 358 354 347 320 319 318 311 307 290"""
-EXAMPLES = {
-    "two_curves.py": "1.900676726",
-    "batch_sizes.py": "batches of 1",
-    "page_views.py": "1826.189",
-    "shops.py": "453.188",
-    "waves.py": "[ 5.  1. 10.  2.]",
-    "lifetime_map.py": "typical error of 0.08",
-    "bowl.py": "[4.00043 2.00027]",
-    "population.py": "0.262077",
-}
+def test_shops_as_a_spreadsheet_saves_it(example, scratch):
+    text = (EXAMPLES / "shops.csv").read_text("utf-8").replace(",", " ;") + ";;\n"
+    (scratch / "saved.csv").write_text(text, "utf-8-sig", newline="\r\n")
+    assert "453.188" in example("shops", "saved.csv").printed
 
 
 @pytest.mark.parametrize(
-    "script",
-    [path for path in sorted(Path(__file__).parents[1].glob("examples/*.py")) if path.stem != "sharded"],
-    ids=lambda path: path.name,
+    ("edit", "encoding", "cause"),
+    [
+        (str, "gbk", "is not UTF-8"),
+        (lambda text: "Shops,,\n" + text, "utf-8", "The first line must name the columns"),
+        (lambda text: text.replace("330", "#DIV/0!"), "utf-8", "column '距离' of X holds"),
+    ],
 )
-def test_example_script(script, python):
-    assert EXAMPLES[script.name] in python("-W", "error::RuntimeWarning", str(script), PYTHONUTF8="1")
+def test_shops_names_what_is_wrong_with_a_file(example, scratch, edit, encoding, cause):
+    (scratch / "saved.csv").write_text(edit((EXAMPLES / "shops.csv").read_text("utf-8")), encoding)
+    with pytest.raises(SystemExit, match=cause):
+        example("shops", "saved.csv")
+
+
+def test_waves(example):
+    waves = example("waves")
+    assert waves.one.success
+    assert waves.one.rss > 1000
+    assert_allclose(waves.many.params, [5, 1, 10, 2])
+    assert "[ 5.  1. 10.  2.]" in waves.printed
+
+
+def test_lifetime_map(example):
+    assert "typical error of 0.08" in example("lifetime_map").printed
+
+
+def test_network(example):
+    network = example("network")
+    assert network.trained.cost < 0.02 * network.data["y"].var()
+    assert network.polished.cost < network.trained.cost / 100
+
+
+def test_ode(example):
+    ode = example("ode")
+
+    def closed_form(t, uptake, clearance):
+        return 10 * uptake / (uptake - clearance) * (np.exp(-clearance * t) - np.exp(-uptake * t))
+
+    params, cov = optimize.curve_fit(closed_form, ode.hours, ode.measured, [1, 0.1], np.full(11, 0.2), True)
+    assert_allclose(ode.fit.params, params, rtol=1e-5)
+    assert_allclose(ode.fit.cov, cov, rtol=1e-4)
+
+
+def test_hyperparameter(example):
+    ridge = example("hyperparameter", draws=False)
+    X, y = ridge.X[ridge.train], ridge.y[ridge.train]
+
+    def closed_form(log_penalty):
+        w = np.linalg.solve(X.T @ X + np.exp(log_penalty) * np.eye(20), X.T @ y)
+        return np.mean((ridge.X[ridge.held_out] @ w - ridge.y[ridge.held_out]) ** 2)
+
+    assert_allclose(ridge.log_penalty, optimize.minimize_scalar(closed_form, (0, 1)).x, rtol=1e-6)
