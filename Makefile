@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint docs pictures bench gpu
 
-demo: $(VENV)/.has-core
-	$(VENV)/bin/python examples/population.py
+demo: $(VENV)/.has-plot
+	mkdir -p build && cd build && "$(abspath $(VENV))/bin/python" ../examples/population.py
+	@echo "The picture is in build/population.png."
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4
@@ -14,6 +15,16 @@ lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+docs: $(VENV)/.has-docs
+	$(VENV)/bin/mkdocs build --strict
+
+# Redraws each picture of the manual with the example of the same name. A palette makes it a third of the size.
+pictures: $(VENV)/.has-plot
+	cd docs/images && for picture in *.png; do \
+	  "$(abspath $(VENV))/bin/python" "../../examples/$${picture%.png}.py" && \
+	  "$(abspath $(VENV))/bin/python" -c "from PIL import Image; \
+	    Image.open('$$picture').convert('RGB').quantize(256).save('$$picture', optimize=True)" || exit; done
 
 bench: $(VENV)/.has-bench
 	$(VENV)/bin/python -m bench
@@ -27,6 +38,7 @@ gpu: $(VENV)/.has-gpu
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
+# Several extras install in one go, as in .has-lint+test.
 $(VENV)/.has-%: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable ".$(if $(filter core,$*),,[$*])"
-	touch $@
+	$(VENV)/bin/python -m pip install --quiet --editable ".[$$(echo $* | tr + ,)]"
+	touch $@ $(addprefix $(VENV)/.has-,$(subst +, ,$*))
