@@ -221,7 +221,9 @@ def _curve(fit: Fit, inputs: Any, x: np.ndarray, predicted: np.ndarray, level: f
         sides = jax.jit(lambda fit, inputs: fit.predict(inputs, "confidence", level))(fit, inputs)
         return [np.resize(np.asarray(side), size) for side in sides]
 
-    rows = np.argsort(x)[: np.count_nonzero(~np.isnan(x))]
+    rows = np.argsort(x)
+    if not len(rows := rows[np.isfinite(x[rows])]):
+        raise ValueError("x has no finite value, so there is no curve to draw. Give the fit's data.")
     rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), 4 * _CROWD), dtype=int)]
     grid = np.union1d(x[rows], np.linspace(x[rows[0]], x[rows[-1]], 500))
     # A model that mixes rows, or that holds an array as long as the data, has a meaning only at the data.

@@ -166,6 +166,7 @@ def test_bad_input_is_named(fit):
         "NaN or infinite throughout": lambda: jl.plot.path(lambda p: jnp.log(-p[0]), run()),
         'projection="3d"': lambda: jl.plot.surface(bowl, run(), ax=plt.subplot()),
         "fit is a batch": lambda: jl.plot.fit(fits, X, Y),
+        "x has no finite value": lambda: jl.plot.fit(fit, X + np.inf, Y),
         "fit is Result": lambda: jl.plot.fit(run(), X, Y),
         r"y has shape \(3,\)": lambda: jl.plot.fit(fit, X, Y[:3]),
         r"sigma has shape \(2,\)": lambda: jl.plot.fit(fit, X, Y, [1, 1]),
