@@ -9,7 +9,7 @@ demo: $(VENV)/.has-plot
 	@echo "The picture is in build/population.png."
 
 test: $(VENV)/.has-test
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .

@@ -74,7 +74,7 @@ def test_chunks_of_rows_give_the_answer_of_the_whole_jacobian(seed):
     assert_same(fit, fit.params - np.linalg.lstsq(jacobian, residuals)[0], np.diag(cov) ** 0.5)
 
 
-def steepest(p, y, lower, upper):
+def steepest(p, y, lower, upper, reach):
     """The largest cosine between the residuals and a column of J that no bound holds, from J's formula."""
     height, centre, width = p = np.asarray(p)
     u = (X - centre) / width
@@ -82,7 +82,10 @@ def steepest(p, y, lower, upper):
     residuals = height * columns[0] - y
     cosines = columns @ residuals / np.linalg.norm(columns, axis=1) / np.linalg.norm(residuals)
     held = ((p == lower) & (cosines > 0)) | ((p == upper) & (cosines < 0))
-    return np.max(np.abs(cosines), where=~held, initial=0)
+    # A column that has vanished has no direction. Its parameter must instead lie in a well, as b does in b⁴ + 1.
+    costs = np.sum((peak(X, *(p + np.stack([np.diag(reach), -np.diag(reach)])).T[..., None]) - y) ** 2, axis=2)
+    well = (np.abs(columns @ residuals * p) < 1e-12) & (costs > (1 + 1e-14) * (residuals @ residuals)).all(axis=1)
+    return np.max(np.abs(cosines), where=~held & ~well, initial=0)
 
 
 @settings(quick, max_examples=150)
@@ -98,4 +101,4 @@ def test_bounds_hold_and_success_is_stationary_from_any_start(seed, spread):
         path = np.asarray(result.history.x)
         assert ((lower <= path) & (path <= upper)).all()
         assert result.success or spread > 0.5
-        assert not result.success or steepest(result.x, y, lower, upper) < 1e-5
+        assert not result.success or steepest(result.x, y, lower, upper, np.abs(start) / 100) < 1e-5

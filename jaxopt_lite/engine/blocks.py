@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_lite.engine.devices import on_cpu
+from jaxopt_lite.engine.devices import on_cpu, outermost_jit
 from jaxopt_lite.engine.lanes import block_size, map_slices
 from jaxopt_lite.engine.pacing import steps_per_slice
 from jaxopt_lite.engine.tracing import Program
@@ -93,7 +93,7 @@ class _Mapper:
 
     def __init__(self, structure: Any, group: int, capacity: int) -> None:
         self.pace, self.is_compiled = 1, False
-        self.run = jax.jit(lambda program, blocks, groups: map_slices(jax.vmap(program), blocks, group, groups))
+        self.run = outermost_jit(lambda program, blocks, groups: map_slices(jax.vmap(program), blocks, group, groups))
 
 
 _mapper = functools.lru_cache(maxsize=8)(_Mapper)
@@ -109,4 +109,4 @@ def sharded_map(structure: Any, mesh: Any, axes: tuple[Any, ...]) -> Callable[[P
         return [output.reshape(*shape, *output.shape[1:]) for output in outputs]
 
     rows = jax.P(*axes)
-    return jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows, check_vma=False))
+    return outermost_jit(jax.shard_map(on_device, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows, check_vma=False))

@@ -1,6 +1,7 @@
 """The platform, and arrays whose rows are spread over several devices."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def outermost_jit(function: Callable[..., Any]) -> Any:
+    """`jax.jit`, for a function that is never traced. JAX 0.10 has an older CPU emitter that compiles twice as fast."""
+    older = on_cpu() and jax.__version_info__ < (0, 11)
+    return jax.jit(function, compiler_options={"xla_cpu_use_fusion_emitters": False} if older else None)
 
 
 def full_precision() -> Any:

@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxopt_lite.engine import lanes
 from jaxopt_lite.engine.control import apart
-from jaxopt_lite.engine.devices import agreed, on_cpu
+from jaxopt_lite.engine.devices import agreed, on_cpu, outermost_jit
 from jaxopt_lite.engine.graph import SOLVER
 from jaxopt_lite.engine.implicit import differentiable
 from jaxopt_lite.engine.loop import Job, Limits, Loop, Solution
@@ -136,7 +136,7 @@ class _Solver:
             return small + carry[packing.small :], *solution
 
         whole.__name__ = SOLVER
-        self.whole, self.begin, self.slice = jax.jit(whole, static_argnums=3), jax.jit(begin), jax.jit(run_slice)
+        self.whole, self.begin, self.slice = jax.jit(whole, static_argnums=3), jax.jit(begin), outermost_jit(run_slice)
         self.unpack = jax.jit(lambda carry: self.packing.unpack(self.boundary.unpack(carry)[1]))
 
     def blank(self, leaves: list[Any], earlier: Loop | None) -> list[Any]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxopt_lite.engine.control import select, when
 from jaxopt_lite.problems.equations import Equations
-from jaxopt_lite.problems.linear_algebra import nonzero
+from jaxopt_lite.problems.linear_algebra import nonzero, norm
 from jaxopt_lite.problems.linearization import Linearization
 from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.status import Status, has_failed
@@ -23,6 +23,7 @@ _PATIENCE = 200  # in which a second attempt must get below the first
 
 class Rescue(NamedTuple):
     held: jax.Array  # the parameters that sit on kinks
+    released: jax.Array  # the norm of the residuals when they were last let go
     status: jax.Array  # with which the first attempt ended; RUNNING until it has
     x: jax.Array  # where it ended
     model: Linearization
@@ -30,7 +31,9 @@ class Rescue(NamedTuple):
 
     @classmethod
     def blank(cls, x: jax.Array, model: Linearization) -> "Rescue":
-        return cls(jnp.zeros(x.shape, bool), jnp.int32(Status.RUNNING), x, model, jnp.int32(0))
+        return cls(
+            jnp.zeros(x.shape, bool), jnp.array(jnp.inf, x.dtype), jnp.int32(Status.RUNNING), x, model, jnp.int32(0)
+        )
 
     @property
     def is_second(self) -> jax.Array:
@@ -55,13 +58,29 @@ def sizes(problem: Residuals, state: Any) -> jax.Array:
     return jnp.maximum(jnp.abs(state.x), jnp.fmin(1e-2 * nonzero(jnp.abs(problem.start)), lengths[-1] / lengths[:-1]))
 
 
-def hold_kinks(problem: Residuals, state: Any, status: jax.Array) -> tuple[Any, jax.Array]:
-    """Go on without the parameters on kinks, as if those were bounds. They must still be on them at the end."""
-    before = state.rescue.held
-    due = (status == Status.STALLED) | ((status == Status.CONVERGED) & jnp.any(before))
-    held = problem.kinks(state.x, jnp.broadcast_to(due, before.shape)) | (before & ~due)
-    resumed = state.resume_at(state.x)._replace(rescue=state.rescue._replace(held=held))
-    return select(jnp.any(held != before), (resumed, jnp.int32(Status.RUNNING)), (state, status))
+def kinked(problem: Residuals, state: Any, new: Linearization) -> jax.Array:
+    """The parameter, if any, whose slope alone jumps from downhill to uphill over a tiny step to the trial."""
+    old, step = state.model, state.trial - state.x
+    size = nonzero(jnp.maximum(jnp.abs(state.x), jnp.abs(problem.start)))
+    columns = old.lengths[:-1] / nonzero(old.lengths[-1])
+    slopes = new.cosines * (new.lengths[:-1] / nonzero(old.lengths[:-1]))
+    jump, share = jnp.abs(slopes - old.cosines), jnp.abs(step) / size
+    # Curvature accounts for a change in proportion to the step.
+    sudden = (jump > 100 * (norm(columns * step) + state.noise)) & (jump * columns * size > 1e3 * share)
+    turned = (old.cosines * step < 0) & (slopes * step > 0) & (share <= 100 * problem.default_tol)
+    return ~state.is_start & sudden & turned & (jnp.sum(jump) <= 1.01 * jump)
+
+
+def hold(state: Any, status: jax.Array, kinks: jax.Array) -> tuple[Any, jax.Array]:
+    """Go on without the parameters on kinks, as if those were bounds. Let them go again until that gains nothing."""
+    rescue, length = state.rescue, state.model.lengths[-1]
+    gained = length < rescue.released * (1 - 1e-9 - 4 * state.noise)
+    release = (status == Status.CONVERGED) & jnp.any(rescue.held) & gained
+    rescue = rescue._replace(
+        held=(rescue.held | kinks) & ~release, released=jnp.where(release, length, rescue.released)
+    )
+    resumed = state.resume_at(state.x)._replace(rescue=rescue), jnp.int32(Status.RUNNING)
+    return select(jnp.any(rescue.held != state.rescue.held), resumed, (state, status))
 
 
 def start_over(problem: Residuals, state: Any, status: jax.Array, tol: jax.Array, last: jax.Array) -> tuple[Any, Any]:

@@ -81,22 +81,20 @@ def _examine(problem: Residuals, evidence: Evidence, tol: jax.Array) -> tuple[ja
     # Along the step, the cost must rise on both sides; in a valley it falls, but only over a short way.
     short = _SHORT.astype(x.dtype) * newton.step / nonzero(norm(newton.step)) * length / nonzero(columns)
     doubted = norm(newton.whitened) > loose + evidence.noise
-    offsets = jnp.vstack([1e-2 * jnp.diag(reach), directions, short])
+    offsets = jnp.vstack([1e-2 * jnp.diag(reach), directions, short, x])
     chosen = jnp.hstack([faded, doubted, jnp.any(null != 0, axis=1), jnp.repeat(doubted, len(short))]) & ~exact
     cost = length**2 / 2
-    noise = cost * (64 * problem.eps + 2 * evidence.noise)
-    survey = probe(problem, x, cost, noise, lambda k: offsets[k], chosen, rising=x.size + 1)
-
-    # Terms that cancel can make so much rounding noise that it hides a misfit worse than that of no model at all.
-    at_zero = problem.cost_alone(problem.box.clip(jnp.zeros_like(x)))
-    swamped = exact & (at_zero > 0) & (at_zero < cost / 4)
+    noise = cost * jnp.where(exact, 0.75, 64 * problem.eps + 2 * evidence.noise)
+    survey = probe(problem, x, cost, noise, lambda k: offsets[k], jnp.append(chosen, exact), rising=x.size + 1)
+    # Terms that cancel can make enough rounding noise to pass for an exact fit that is worse than that of x = 0.
+    swamped = exact & survey.moved & (survey.cost > 0) & jnp.all(survey.x == problem.box.clip(jnp.zeros_like(x)))
 
     status = jnp.select(
-        [survey.moved, survey.flat, _ran_off(problem, evidence, null, loose), stationary & ~swamped],
+        [survey.moved & ~exact, survey.flat, _ran_off(problem, evidence, null, loose), stationary & ~swamped],
         [Status.RUNNING, Status.PLATEAU, Status.DIVERGED, Status.CONVERGED],
         Status.STALLED,
     )
-    return status.astype(jnp.int32), survey.x
+    return status.astype(jnp.int32), jnp.where(exact, x, survey.x)
 
 
 def _ran_off(problem: Residuals, evidence: Evidence, null: jax.Array, loose: jax.Array) -> jax.Array:

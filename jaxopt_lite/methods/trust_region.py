@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxopt_lite.engine.control import select
 from jaxopt_lite.engine.loop import Method, Report
-from jaxopt_lite.methods.rescue import Rescue, best, hold_kinks, sizes, start_over
+from jaxopt_lite.methods.rescue import Rescue, best, hold, kinked, sizes, start_over
 from jaxopt_lite.methods.residual_tests import Evidence, careful_verdict, quick_verdict
 from jaxopt_lite.methods.truncated_gauss_newton import TruncatedGaussNewton
 from jaxopt_lite.problems.box import Box
@@ -97,7 +97,8 @@ class TrustRegion(Method):
     def step(
         self, problem: Residuals, state: State, total: jax.Array, tol: jax.Array, last: jax.Array
     ) -> tuple[State, Report]:
-        state = self._try(problem, state, problem.form.of(total, state.x.size))
+        before, new = state, problem.form.of(total, state.x.size)
+        state = self._try(problem, state, new)
         x, model = state.x, state.model
         columns, length = model.lengths[:-1], nonzero(model.lengths[-1])
         free = problem.box.free(x, model.cosines) & (columns > 0)
@@ -143,7 +144,8 @@ class TrustRegion(Method):
             finishes &= (status == Status.CONVERGED) & (tol > 0)
             return state._replace(x=jnp.where(finishes, state.trial, x)), Report(1, status)
         status, lower = careful_verdict(problem, evidence, tol)
-        state, status = hold_kinks(problem, select(jnp.any(lower != x), state.resume_at(lower), state), status)
+        state = select(jnp.any(lower != x), state.resume_at(lower), state)
+        state, status = hold(state, status, kinked(problem, before, new))
         state, status = start_over(problem, state, status, tol, last)
         return state, Report(1, status)
 

@@ -5,13 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from jaxopt_lite.engine.control import when
 from jaxopt_lite.problems.conjugate_gradients import Product
 from jaxopt_lite.problems.derivatives import choose_mode, jacobian_products, linearize, mended
-from jaxopt_lite.problems.linear_algebra import nonzero
 from jaxopt_lite.problems.problem import Problem
 
 _MOST_DIFFERENCES = 1000  # parameters; a gradient by differences takes two evaluations for each
@@ -72,23 +69,6 @@ class Objective(Problem):
     def optimality(self, x: jax.Array) -> jax.Array:
         """What is zero at a solution that no bound holds."""
         return self._differentiate(x).gradient
-
-    def kinks(self, x: jax.Array, suspects: jax.Array) -> jax.Array:
-        """Which suspects lie at the bottom of a corner of the cost, across which no other slope changes."""
-        size = nonzero(jnp.maximum(jnp.abs(x), jnp.abs(self.start)))
-        spacings = (np.array([-2, -1, 1, 2]) * 100 * self.default_tol).astype(x.dtype)
-
-        def look(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            pending, found = carry
-            k = jnp.argmax(pending)
-            own = jnp.arange(x.size) == k
-            slopes = size * lax.map(lambda h: self._differentiate(self.box.clip(x + h * own * size)).gradient, spacings)
-            near, far = slopes[2] - slopes[1], slopes[3] - slopes[0]
-            jump = 2 * near - far  # the part that does not grow with the spacing
-            corner = (slopes[1, k] < 0) & (slopes[2, k] > 0) & (jump[k] > near[k] / 10)
-            return pending & ~own, found | (own & corner & (jnp.sum(jnp.abs(jump)) <= 1.001 * jump[k]))
-
-        return lax.while_loop(lambda carry: jnp.any(carry[0]), look, (suspects, jnp.zeros_like(suspects)))[1]
 
     def _differentiate(self, x: jax.Array) -> Point:
         def cost(x: jax.Array) -> list[jax.Array]:
