@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import jax
 
-from bench import batches, curves, regression, solvers
+from bench import batches, curves, regression, solvers, sweep
 from bench.timing import HEADER
 
 GROUPS = {
@@ -25,6 +25,14 @@ GROUPS = {
     "roots": batches.roots,
     "spots": batches.spots,
     "million": batches.million,
+    "points": sweep.points,
+    "parameters": sweep.parameters,
+    "options": sweep.options,
+    "transformed": sweep.transformed,
+    "counts": sweep.counts,
+    "tables": sweep.tables,
+    "methods": sweep.methods,
+    "equations": sweep.equations,
 }
 
 if __name__ == "__main__":
@@ -37,3 +45,4 @@ if __name__ == "__main__":
     for group in chosen:
         for row in group():
             print(row.markdown(), flush=True)
+        jax.clear_caches()

@@ -14,19 +14,19 @@ import scipy.special
 
 import jaxopt_lite as jl
 from bench.curves import SMALL, Case, optimistix_fit
-from bench.timing import OURS, Row, in_new_process, peak_memory, race, timed
+from bench.timing import OURS, Row, floor, in_new_process, peak_memory, race, timed
 
 FITS = 16_384
 LOOPED = 256  # a SciPy loop runs on this many, and its time is scaled up
 X = np.linspace(0.05, 10, 64)
 
 
-def curves(case: Case, count: int) -> np.ndarray:
+def curves(case: Case, count: int, x: np.ndarray = X) -> np.ndarray:
     """Noisy curves whose parameters vary by 5 %."""
-    rng, y = np.random.default_rng(0), np.empty((count, len(X)))
+    rng, y = np.random.default_rng(0), np.empty((count, len(x)))
     for block in np.array_split(y, -(-count // 10_000)):
         truths = case.truth * rng.uniform(0.95, 1.05, (len(block), 4))
-        block[:] = rng.normal(case.model(np)(X, *truths.T[..., None]), 0.05)
+        block[:] = rng.normal(case.model(np)(x, *truths.T[..., None]), 0.05)
     return y
 
 
@@ -39,33 +39,37 @@ def _ours(model: Callable[..., Any], x: Any, y: np.ndarray, p0: Any, **options: 
 
 
 def _race_batches(calls: dict[str, Callable[[], Any]], count: int) -> dict[str, float]:
-    params, cov = calls[OURS]()
-    stderr = np.sqrt(np.diagonal(cov, axis1=1, axis2=2))
+    ours = []
 
     def check(name: str, answer: Any) -> None:
+        ours.extend([answer[0], np.sqrt(np.diagonal(answer[1], axis1=1, axis2=2))] if name == OURS else [])
         n = len(answer[0])
-        np.testing.assert_allclose((answer[0] - params[:n]) / stderr[:n], 0, atol=0.05, err_msg=name)
+        np.testing.assert_allclose((answer[0] - ours[0][:n]) / ours[1][:n], 0, atol=0.05, err_msg=name)
 
     seconds = race(calls, check)
-    return seconds | {"a SciPy loop": seconds["a SciPy loop"] * count / LOOPED}
+    return seconds | {"a SciPy loop": seconds["a SciPy loop"] * count / min(count, LOOPED)}
 
 
-def _fits(name: str) -> Row:
-    case = SMALL[name]
-    y, p0, model = curves(case, FITS), np.array(case.start, float), case.model(jnp)
+def race_curves(name: str, case: Case, count: int, points: int) -> Row:
+    x = np.linspace(0.05, 10, points)
+    y, p0, model = curves(case, count, x), np.array(case.start, float), case.model(jnp)
     mapped = jax.jit(jax.vmap(optimistix_fit(model), (None, None, 0)))
     calls = {
-        OURS: _ours(model, X, y, p0),
-        "optimistix": lambda: [np.asarray(array) for array in mapped(p0, X, y)],
+        OURS: _ours(model, x, y, p0),
+        "optimistix": lambda: [np.asarray(array) for array in mapped(p0, x, y)],
         "a SciPy loop": lambda: [
-            np.array([scipy.optimize.curve_fit(case.model(np), X, row, p0)[0] for row in y[:LOOPED]])
+            np.array([scipy.optimize.curve_fit(case.model(np), x, row, p0)[0] for row in y[:LOOPED]])
         ],
     }
-    return Row(f"16,384 fits of 64 points, {name}", _race_batches(calls, FITS))
+    seconds = _race_batches(calls, count)
+    evaluations = np.mean([jl.curve_fit(model, x, row, p0).nfev for row in y[:LOOPED]])
+    note = floor(model, x, calls[OURS]()[0], evaluations, seconds[OURS])
+    return Row(f"{count:,} fits of {points:,} points, {name}", seconds, note)
 
 
 def fits() -> Iterator[Row]:
-    yield from map(_fits, SMALL)
+    for name, case in SMALL.items():
+        yield race_curves(name, case, FITS, len(X))
 
 
 def straggler() -> Iterator[Row]:

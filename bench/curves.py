@@ -11,7 +11,7 @@ import optimistix
 import scipy.optimize
 
 import jaxopt_lite as jl
-from bench.timing import OURS, Row, in_new_process, peak_memory, race, timed
+from bench.timing import OURS, Row, floor, in_new_process, peak_memory, race, timed
 
 
 class Case(NamedTuple):
@@ -93,14 +93,16 @@ def contenders(case: Case, points: int) -> dict[str, Callable[[], Any]]:
     }
 
 
-def race_fits(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+def race_fits(calls: dict[str, Callable[[], Any]], same_errors: bool = True) -> dict[str, float]:
     """Race fits that must agree with ours to a hundredth of a standard error, and 0.1 % of each error."""
-    params, cov = calls[OURS]()
-    stderr = np.sqrt(np.diag(cov))
+    ours = []
 
     def check(name: str, answer: Any) -> None:
-        np.testing.assert_allclose((answer[0] - params) / stderr, 0, atol=1e-2, err_msg=name)
-        np.testing.assert_allclose(np.sqrt(np.diag(answer[1])), stderr, rtol=1e-3, err_msg=name)
+        stderr = np.sqrt(np.diag(answer[1]))
+        ours.extend([answer[0], stderr] if name == OURS else [])
+        np.testing.assert_allclose((answer[0] - ours[0]) / ours[1], 0, atol=1e-2, err_msg=name)
+        if same_errors:
+            np.testing.assert_allclose(stderr, ours[1], rtol=1e-3, err_msg=name)
 
     return race(calls, check)
 
@@ -112,7 +114,9 @@ def small() -> Iterator[Row]:
 
 def large() -> Iterator[Row]:
     for name, case in LARGE.items():
-        yield Row(f"A million points, {name}", race_fits(contenders(case, 10**6)))
+        seconds, (x, y), model = race_fits(contenders(case, 10**6)), case.data(10**6), case.model(jnp)
+        fit = jl.curve_fit(model, x, y, case.start)
+        yield Row(f"A million points, {name}", seconds, floor(model, x, fit.params, int(fit.nfev), seconds[OURS]))
 
 
 def _first_call(contender: str, name: str, points: int) -> float:
@@ -123,12 +127,12 @@ def _first_call(contender: str, name: str, points: int) -> float:
 
 def first_call() -> Iterator[Row]:
     for cases, points in (SMALL, 100), (LARGE, 10**6):
-        for name in cases:
-            seconds = {
-                who: statistics.median(in_new_process(_first_call, who, name, points) for _ in range(3))
-                for who in (OURS, "optimistix")
-            }
-            yield Row(f"First call, {points:,} points, {name}", seconds)
+        name = next(iter(cases))
+        seconds = {
+            who: statistics.median(in_new_process(_first_call, who, name, points) for _ in range(3))
+            for who in (OURS, "optimistix")
+        }
+        yield Row(f"New process, {points:,} points, {name}", seconds)
 
 
 def _memory(contender: str, name: str, points: int) -> tuple[float, float]:
@@ -139,7 +143,7 @@ def _memory(contender: str, name: str, points: int) -> tuple[float, float]:
 
 
 def memory() -> Iterator[Row]:
-    for name in LARGE:
-        runs = {who: in_new_process(_memory, who, name, 10**7) for who in (OURS, "SciPy")}
-        note = f"peak memory beyond the data: {runs[OURS][1]:.2f} times its size (SciPy {runs['SciPy'][1]:.1f})"
-        yield Row(f"New shape, ten million points, {name}", {who: run[0] for who, run in runs.items()}, note)
+    name = "two Gaussians"
+    runs = {who: in_new_process(_memory, who, name, 10**7) for who in (OURS, "SciPy")}
+    note = f"peak memory beyond the data: {runs[OURS][1]:.2f} times its size (SciPy {runs['SciPy'][1]:.1f})"
+    yield Row(f"New shape, ten million points, {name}", {who: run[0] for who, run in runs.items()}, note)

@@ -12,11 +12,11 @@ from bench.curves import SMALL, race_fits
 from bench.timing import OURS, Row, race
 
 
-def regression() -> Iterator[Row]:
+def race_regression(rows: int, columns: int) -> Row:
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(10**6, 20))
-    y = x @ rng.normal(size=20) + 3 + rng.normal(size=len(x))
-    design = np.column_stack([np.ones(len(x)), x])
+    x = rng.normal(size=(rows, columns))
+    y = x @ rng.normal(size=columns) + 3 + rng.normal(size=rows)
+    design = np.column_stack([np.ones(rows), x])
     expected = np.linalg.lstsq(design, y)[0]
 
     def ours() -> Any:
@@ -24,7 +24,11 @@ def regression() -> Iterator[Row]:
 
     calls = {OURS: ours, "numpy.linalg.lstsq": lambda: np.linalg.lstsq(design, y)}
     seconds = race(calls, lambda name, answer: np.testing.assert_allclose(answer[0], expected, rtol=1e-10))
-    yield Row("Regression, a million rows by 20", seconds, "only ours includes the errors")
+    return Row(f"Regression, {rows:,} rows by {columns}", seconds, "only ours includes the errors")
+
+
+def regression() -> Iterator[Row]:
+    yield race_regression(10**6, 20)
 
 
 def bounded() -> Iterator[Row]:

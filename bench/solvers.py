@@ -13,7 +13,7 @@ import scipy.sparse
 import scipy.special
 
 import jaxopt_lite as jl
-from bench.timing import OURS, Row, in_new_process, peak_memory, race, timed
+from bench.timing import FIRST, OURS, Row, in_new_process, peak_memory, race, timed
 from jaxopt_lite.engine.epochs import Batches
 
 ACCURACY = 1e-6  # the error that each contender must reach, relative to the solution's largest entry
@@ -82,7 +82,7 @@ def _with_optax(cost: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     return run
 
 
-def _race_lbfgs(cost: Any, cost_and_gradient: Any, x0: np.ndarray, args: tuple[Any, ...], best: np.ndarray) -> Any:
+def race_lbfgs(cost: Any, cost_and_gradient: Any, x0: np.ndarray, args: tuple[Any, ...], best: np.ndarray) -> Any:
     """Give each contender the loosest tolerance with which it reaches `ACCURACY`, then race those that can."""
     on_device = jax.device_put(args)
     with_optax = _with_optax(cost)
@@ -120,18 +120,18 @@ def _race_lbfgs(cost: Any, cost_and_gradient: Any, x0: np.ndarray, args: tuple[A
             missing.append(f"{name} does not reach the accuracy")
         else:
             calls[name] = lambda solver=solver, tol=float(tol): solver(tol)
-    return race(calls, check), "; ".join(missing)
+    return {name: time for name, time in race(calls, check).items() if name != FIRST}, "; ".join(missing)
 
 
 def lbfgs() -> Iterator[Row]:
     for n in 2, 1000, 100_000:
-        outcome = _race_lbfgs(valley_cost, valley_cost_and_gradient, valley_start(n), (), np.ones(n))
+        outcome = race_lbfgs(valley_cost, valley_cost_and_gradient, valley_start(n), (), np.ones(n))
         yield Row(f"L-BFGS, Rosenbrock, {n:,} variables" + (", under `jit`" if n == 2 else ""), *outcome)
     data, start = classification(20_000, 50), np.zeros(50)
     best = jl.minimize(logistic_cost, start, data, method="newton", tol=1e-12).x
     yield Row(
         "L-BFGS, logistic regression, 20,000 by 50",
-        *_race_lbfgs(logistic_cost, logistic_cost_and_gradient, start, data, best),
+        *race_lbfgs(logistic_cost, logistic_cost_and_gradient, start, data, best),
     )
 
 
