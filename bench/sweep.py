@@ -165,18 +165,19 @@ def methods() -> Iterator[Row]:
 
 
 def equations() -> Iterator[Row]:
-    def bratu(xp: Any, u: Any) -> Any:
-        walled = xp.concatenate([xp.zeros(1), u, xp.zeros(1)])
-        return walled[2:] - 2 * u + walled[:-2] + 2 * xp.exp(u) / (len(u) + 1) ** 2
+    def bratu(xp: Any) -> Callable[[Any], Any]:
+        def balance(u: Any) -> Any:
+            walled = xp.concatenate([xp.zeros(1), u, xp.zeros(1)])
+            return walled[2:] - 2 * u + walled[:-2] + 2 * xp.exp(u) / (len(u) + 1) ** 2
 
-    def own(u: jax.Array, _: None = None) -> jax.Array:
-        return bratu(jnp, u)
+        return balance
 
-    with_optimistix = jax.jit(lambda start: optimistix.root_find(own, optimistix.Newton(1e-8, 1e-8), start).value)
+    own, newton = bratu(jnp), optimistix.Newton(1e-8, 1e-8)
+    with_optimistix = jax.jit(lambda start: optimistix.root_find(lambda u, _: own(u), newton, start).value)
     for start in np.zeros(10), np.zeros(500):
         calls = {
             OURS: lambda start=start: np.asarray(jl.root(own, start).x),
-            "SciPy": lambda start=start: scipy.optimize.root(partial(bratu, np), start).x,
+            "SciPy": lambda start=start: scipy.optimize.root(bratu(np), start).x,
             "optimistix": lambda start=start: np.asarray(with_optimistix(start)),
         }
         yield Row(f"Root of Bratu's {len(start)} equations", race(calls, _agree(1e-6)))

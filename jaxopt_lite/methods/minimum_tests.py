@@ -41,13 +41,15 @@ def judge(problem: Objective, point: Point, drop: jax.Array, tol: jax.Array, sta
     stationary = ~sloped & ((excess <= 1) | (stalled & (decrement**2 <= noise)))
 
     # A parameter with little curvature hides in those norms, though it may be sliding down exp(x) or x³.
-    suspect = (free | (gradient == 0)) & ((scale == 0) | (jnp.abs(step) > jnp.minimum(1e3 * tol, 1e-3) * jnp.abs(x)))
+    unsettled = jnp.abs(step) > (jnp.minimum(1e3 * tol, 1e-3) if dense else 1e-3) * jnp.abs(x)
+    suspect = (free | (gradient == 0)) & ((scale == 0) | unsettled)
     suspect &= jnp.cumsum(suspect) <= (32 if dense else 4)
     visible = 10 * (jnp.sqrt(noise) + jnp.abs(gradient) / nonzero(scale)) / nonzero(scale)
-    # Away from zero, a probe as long as the parameter itself could leap a plateau and find a wall on each side.
-    visible = jnp.where(jnp.abs(step) < 0.1 * jnp.abs(x), jnp.minimum(visible, 0.3 * jnp.abs(x)), visible)
-    reach = 1e-2 * jnp.maximum(problem.typical(x), jnp.abs(problem.start))
-    reach = jnp.maximum(jnp.maximum(reach, 10 * jnp.abs(step)), jnp.where(scale > 0, visible, 0)).astype(x.dtype)
+    near = 1e-2 * jnp.maximum(problem.typical(x), jnp.abs(problem.start))
+    reach = jnp.maximum(jnp.maximum(near, 10 * jnp.abs(step)), jnp.where(scale > 0, visible, 0)).astype(x.dtype)
+    # A probe as long as its parameter may leap a plateau and hit a wall, which the curvature does not account for.
+    leaps = (reach > jnp.maximum(2 * near, 0.3 * jnp.abs(x))) & (jnp.abs(step) < 0.1 * jnp.abs(x))
+    most_rise = jnp.where(leaps & (scale > 0), 1e4 * (scale * reach) ** 2, jnp.inf)
     escapes = weak * (1e-2 * nonzero(size + jnp.sqrt(jnp.abs(cost)))).astype(x.dtype)
 
     def offset(k: jax.Array) -> jax.Array:
@@ -55,7 +57,7 @@ def judge(problem: Objective, point: Point, drop: jax.Array, tol: jax.Array, sta
 
     saddle = lowest < -64 * eps**0.5
     chosen = jnp.append(suspect, jnp.any(weak != 0, axis=1)) & stationary
-    survey = probe(problem, x, cost, noise, offset, chosen, rising=x.size)
+    survey = probe(problem, x, cost, noise, offset, chosen, most_rise)
 
     status = jnp.select(
         [~stationary & stalled, ~stationary | survey.moved, saddle, survey.flat],

@@ -27,12 +27,12 @@ def probe(
     noise: jax.Array,
     offset: Callable[[jax.Array], jax.Array],
     chosen: jax.Array,
-    rising: int,
+    most_rise: jax.Array,
 ) -> Survey:
     """For each `chosen` k, evaluate the cost at `x ± offset(k)` and at the vertex of the parabola through those.
 
-    Changes below `noise` do not count. The cost must rise along the first `rising` offsets. The first `x.size` are
-    along the axes, and are skipped for a parameter that the function never reads.
+    Changes below `noise` do not count. Along the first `len(most_rise)` offsets the cost must rise, by at most that.
+    The first `x.size` are along the axes, and are skipped for a parameter that the function never reads.
     """
     chosen = chosen.at[: x.size].min(~unread_elements(problem.cost, x))
 
@@ -49,7 +49,8 @@ def probe(
             return points.at[i].set(point), costs.at[i].set(problem.cost_alone(point).astype(cost.dtype))
 
         points, costs = lax.fori_loop(0, 3, visit, (jnp.stack([x] * 3), jnp.stack([cost] * 3)))
-        flat = jnp.any((jnp.abs(costs[:2] - cost) <= noise) & jnp.any(points[:2] != x, axis=1)) & (k < rising)
+        level = (jnp.abs(costs[:2] - cost) <= noise) | (costs[:2] - cost > most_rise[k])
+        flat = jnp.any(level & jnp.any(points[:2] != x, axis=1)) & (k < len(most_rise))
         best = jnp.argmin(jnp.where(jnp.isnan(costs), jnp.inf, costs))
         point, lowest = points[best], costs[best]
         lower = lowest < survey.cost - noise

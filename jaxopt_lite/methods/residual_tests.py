@@ -85,7 +85,8 @@ def _examine(problem: Residuals, evidence: Evidence, tol: jax.Array) -> tuple[ja
     chosen = jnp.hstack([faded, doubted, jnp.any(null != 0, axis=1), jnp.repeat(doubted, len(short))]) & ~exact
     cost = length**2 / 2
     noise = cost * jnp.where(exact, 0.75, 64 * problem.eps + 2 * evidence.noise)
-    survey = probe(problem, x, cost, noise, lambda k: offsets[k], jnp.append(chosen, exact), rising=x.size + 1)
+    most_rise = jnp.full(x.size + 1, jnp.inf)
+    survey = probe(problem, x, cost, noise, lambda k: offsets[k], jnp.append(chosen, exact), most_rise)
     # Terms that cancel can make enough rounding noise to pass for an exact fit that is worse than that of x = 0.
     swamped = exact & survey.moved & (survey.cost > 0) & jnp.all(survey.x == problem.box.clip(jnp.zeros_like(x)))
 

@@ -73,3 +73,11 @@ def test_a_saddle_is_no_success():
 def test_bfgs_refuses_at_once():
     with pytest.raises(ValueError, match='method="lbfgs"'):
         jl.minimize(valley_cost, START, method="bfgs")
+
+
+def test_parameters_near_zero_under_a_large_cost_are_no_plateau():
+    heights = np.random.default_rng(0).normal(size=2000) * np.geomspace(1e-9, 1, 2000)
+    result = jl.minimize(lambda x: 1e6 + jnp.sum((x - heights) ** 2) + jnp.sum(jnp.diff(x) ** 2), np.zeros(2000))
+    ends = np.diff(np.eye(2000), axis=0)
+    assert result.success
+    assert_allclose(result.x, np.linalg.solve(np.eye(2000) + ends.T @ ends, heights), atol=1e-6)
