@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxopt_lite.engine.power import power
+
 # The name of our own jitted solve. JAX hands out one jaxpr for each, so inside another function that identifies it.
 SOLVER = "jaxopt_lite_solve"
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
@@ -49,15 +51,20 @@ class Graph:
         self.floats: list[int] = []  # slots fed by one vector that holds the float literals
         self.literals: dict[int, Any] = {}  # slots whose value is part of the graph
 
-    def values(self, inputs: Sequence[Any], constants: Sequence[Any]) -> dict[int, Any]:
-        """Run the graph, and return the value of every slot."""
+    def values(self, inputs: Sequence[Any], constants: Sequence[Any], quick: bool = False) -> dict[int, Any]:
+        """Run the graph, and return the value of every slot. If `quick`, `power` stands in for JAX's own."""
         values = self.literals | dict(zip(self.inputs, inputs, strict=True))
         values.update(zip(self.arrays, constants, strict=False))
         for index, slot in enumerate(self.floats):
             number = jax.lax.index_in_dim(constants[-1], index, keepdims=False)
             values[slot] = jax.lax.convert_element_type(number, self.types[slot][1])
         for node in self.nodes:
-            values.update(zip(node.outputs, node.apply([values[slot] for slot in node.inputs]), strict=True))
+            operands = [values[slot] for slot in node.inputs]
+            is_power = quick and node.primitive.name == "pow" and node.inputs[1] not in self.literals
+            if is_power and all(self.types[slot][1] == np.float64 for slot in node.inputs):
+                values[node.outputs[0]] = power(*operands)
+            else:
+                values.update(zip(node.outputs, node.apply(operands), strict=True))
         return values
 
     def merge_repeats(self, constants: Sequence[Any]) -> None:

@@ -52,10 +52,11 @@ class Program:
     data: list[Any]
     constants: list[Any]
     structure: Structure = field(metadata=STATIC)
+    quick: bool = field(metadata=STATIC, default=False)  # as in `Graph.values`
 
     def __call__(self, *arguments: Any) -> Any:
         graph = self.structure.graph
-        values = graph.values([*jax.tree.leaves(arguments), *self.data], self.constants)
+        values = graph.values([*jax.tree.leaves(arguments), *self.data], self.constants, self.quick)
         return jax.tree.unflatten(jax.tree.structure(self.output), [jnp.asarray(values[i]) for i in graph.outputs])
 
     @property

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lite.engine.control import STATIC, when
+from jaxopt_lite.engine.devices import on_cpu
 from jaxopt_lite.engine.rows import fold_rows
 from jaxopt_lite.problems.derivatives import (
     choose_mode,
@@ -79,9 +80,10 @@ class Residuals(Objective):
 
     def reduce(self, x: jax.Array) -> jax.Array:
         """The tables at `x` as one small square matrix, which `form.of` takes."""
+        problem = replace(self, function=replace(self.function, quick=on_cpu() and not self.is_careful))
 
         def reduced(mend: bool) -> jax.Array:
-            return fold_rows(lambda x: self.tables(x, mend), x, self.form.add_rows, self.form.merge)
+            return fold_rows(lambda x: problem.tables(x, mend), x, self.form.add_rows, self.form.merge)
 
         total = reduced(mend=False)
         if self.is_careful and self.jac == "auto":

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxopt_lite as jl
+from jaxopt_lite.engine.power import power
 from jaxopt_lite.engine.sine import sine
 
 ROWS = 300_001
@@ -68,3 +69,11 @@ def test_the_vectorised_sine_is_accurate(largest):
     x = np.concatenate([np.random.default_rng(0).uniform(-largest, largest, 2000), np.arange(1000) * np.pi / 2])
     np.testing.assert_array_max_ulp(np.asarray(jax.jit(lambda x: sine(x, cosine=False))(x)), np.sin(x), 2)
     np.testing.assert_array_max_ulp(np.asarray(jax.jit(lambda x: sine(x, cosine=True))(x)), np.cos(x), 2)
+
+
+def test_the_quick_power_has_the_values_and_slopes_of_jaxs():
+    bases, exponents = (a.ravel() for a in np.meshgrid([-2.5, 0, 1e-9, 1, 7e3], [-3, -0.5, 0.3, 1, 2, 2.7]))
+    found, expected = (jax.vmap(jax.value_and_grad(f, (0, 1)))(bases, exponents) for f in (power, jax.lax.pow))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=2e-14), found, expected)
+    np.testing.assert_array_equal(power(bases, 0.0), 1)
+    assert np.isnan(power(np.nan, exponents)).all()
