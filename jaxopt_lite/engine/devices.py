@@ -14,10 +14,10 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def outermost_jit(function: Callable[..., Any]) -> Any:
+def outermost_jit(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit`, for a function that is never traced. JAX 0.10 has an older CPU emitter that compiles twice as fast."""
     older = on_cpu() and jax.__version_info__ < (0, 11)
-    return jax.jit(function, compiler_options={"xla_cpu_use_fusion_emitters": False} if older else None)
+    return jax.jit(function, compiler_options={"xla_cpu_use_fusion_emitters": False} if older else None, **options)
 
 
 def full_precision() -> Any:

@@ -49,10 +49,10 @@ def run_in_slices(
         while status == _RUNNING:
             controls = _controls(tol, maxiter, min(nit + (1 if each_iteration else steps), maxiter), fresh)
             started = time.perf_counter()
-            carry, x, details, cost, history = solver.slice(leaves, carry, earlier, *controls)
-            status, done, nfev = map(int, np.asarray(carry[0])[:3].tolist())
+            carry, x, details, cost, history = solver.slice(leaves, *carry, earlier, *controls)
+            status, done, nfev = map(int, np.asarray(carry[0][0])[:3].tolist())
             status = 0 if status == ON_KINK else status
-            seconds = agreed(time.perf_counter() - started, carry[0])
+            seconds = agreed(time.perf_counter() - started, carry[0][0])
             if status in (_RUNNING, RETRY) or seconds > SLICE_SECONDS:
                 steps = solver.pace = steps_per_slice(done - nit, seconds)
             solution, nit = Solution(x, details, cost, _integer(status), _integer(done), _integer(nfev), history), done
@@ -63,7 +63,7 @@ def run_in_slices(
         careful = job.careful() if status == RETRY else None
         if careful is None:
             return solution, status
-        job, earlier = careful, solver.unpack(carry)
+        job, earlier = careful, solver.unpack(*carry)
 
 
 @functools.lru_cache(maxsize=64)
@@ -121,8 +121,9 @@ class _Solver:
         def begin(leaves: list[Any], earlier: Loop | None, limits: Limits) -> Loop:
             return tree.unflatten(leaves).begin(limits, earlier)
 
-        def run_slice(leaves: list[Any], carry: Any, earlier: Loop | None, *controls: jax.Array) -> Any:
+        def run_slice(leaves: list[Any], small: Any, large: Any, earlier: Loop | None, *controls: jax.Array) -> Any:
             job, packing, limits, fresh = tree.unflatten(leaves), self.packing, Limits(*controls[:4]), controls[4]
+            carry = small + large
             carry = lax.cond(
                 fresh, lambda: packing.pack(self.begin(leaves, earlier, limits)), lambda: self.boundary.unpack(carry)[1]
             )
@@ -133,13 +134,14 @@ class _Solver:
                 return self.boundary.pack((jnp.stack(counts), carry))[: self.boundary.small], x, details, cost, history
 
             small, *solution = apart(limits.opaque, finish, _never_run)
-            return small + carry[packing.small :], *solution
+            return (small, carry[packing.small :]), *solution
 
         whole.__name__ = SOLVER
-        self.whole, self.begin, self.slice = jax.jit(whole, static_argnums=3), jax.jit(begin), outermost_jit(run_slice)
-        self.unpack = jax.jit(lambda carry: self.packing.unpack(self.boundary.unpack(carry)[1]))
+        self.whole, self.begin = jax.jit(whole, static_argnums=3), jax.jit(begin)
+        self.slice = outermost_jit(run_slice, donate_argnums=2)  # or each slice would copy a large state
+        self.unpack = jax.jit(lambda small, large: self.packing.unpack(self.boundary.unpack(small + large)[1]))
 
-    def blank(self, leaves: list[Any], earlier: Loop | None) -> list[Any]:
+    def blank(self, leaves: list[Any], earlier: Loop | None) -> tuple[list[Any], list[Any]]:
         """A loop state for the first slice to overwrite."""
         if not hasattr(self, "boundary"):
             self.packing = Packing(self.begin.eval_shape(leaves, earlier, Limits(*_controls(0, 0, 0, True)[:4])))

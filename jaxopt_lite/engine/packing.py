@@ -64,11 +64,11 @@ class Packing:
         packed = [jax.ShapeDtypeStruct((self._size(group),), dtype) for dtype, group in self._groups]
         return packed + [self._specs[index] for index in self._large]
 
-    def blank(self) -> list[Any]:
-        """Buffers of the right shapes, for a call that will not read them. Large ones are not kept."""
+    def blank(self) -> tuple[list[Any], list[Any]]:
+        """The small and the large buffers, for a call that will not read them. Large ones are not kept."""
         if self._zeros is None:
             self._zeros = jax.device_put([_zeros(spec) for spec in self.buffers[: len(self._groups)]])
-        return self._zeros + [_zeros(self._specs[index]) for index in self._large] if self._large else self._zeros
+        return self._zeros, [_zeros(self._specs[index]) for index in self._large]
 
     def pack(self, tree: Any) -> list[jax.Array]:
         leaves = jax.tree.leaves(tree)
