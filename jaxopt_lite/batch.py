@@ -17,7 +17,7 @@ from jaxopt_lite.engine.blocks import map_blocks, sharded_map
 from jaxopt_lite.engine.devices import is_sharded
 from jaxopt_lite.engine.tracing import Program, is_eager, stage_flat
 from jaxopt_lite.inputs import as_array, as_count, as_rows, is_list_of_numbers, require_aligned, widened
-from jaxopt_lite.status import Outcome, Status, has_failed
+from jaxopt_lite.status import Outcome, Status, has_failed, tally
 
 _RESULT_BYTES = 2**33
 
@@ -43,7 +43,7 @@ def batch(
         arrays: Arrays of any size, memory-mapped ones too, or pytrees of them. If they are sharded along their
             leading axes, each device solves its own rows.
         ndim: How many leading axes count problems: 2 for a stack of images with time last.
-        where: A mask over those axes. Where it is false, numbers are NaN and the status is `SKIPPED`.
+        where: A mask over those axes. Where it is false, floats are NaN, integers -1, and a result is `SKIPPED`.
         progress: Whether to show a progress bar. It needs tqdm.
         callback: Called after each block of rows with the results so far, as NumPy arrays that go on filling. Rows
             to come are NaN and `RUNNING`. A true return value stops the batch, and leaves them NaN and `STOPPED`.
@@ -95,7 +95,7 @@ def batch(
     else:
         outputs, solved = _in_blocks(program, leaves, shape, where, progress, observe)
     outcomes = filter(_is_outcome, jax.tree.leaves(jax.tree.unflatten(output_tree, outputs), _is_outcome))
-    _warn_of_failures(list(outcomes), shape if solved is None else solved)
+    _warn_of_failures(list(outcomes))
     return present(outputs, solved, Status.STOPPED)
 
 
@@ -141,7 +141,8 @@ def _dtype(leaf: Any) -> Any:
 
 
 def _blank(dtype: Any) -> Any:
-    return np.nan if jnp.issubdtype(dtype, jnp.inexact) else 0
+    """Not zero for a signed integer, since a bare status would then read as `CONVERGED`."""
+    return np.nan if jnp.issubdtype(dtype, jnp.inexact) else -1 if jnp.issubdtype(dtype, jnp.signedinteger) else 0
 
 
 def _in_blocks(
@@ -207,22 +208,15 @@ def _on_shards(program: Program, leaves: list[Any], ndim: int, where: Any) -> li
     ]
 
 
-def _warn_of_failures(outcomes: list[Outcome], attempted: Any) -> None:
-    """`attempted` is a mask, or the shape of one that is all true. Skipped rows hold zeros here, which is success."""
+def _warn_of_failures(outcomes: list[Outcome]) -> None:
+    """Rows that were not attempted are blank here, and count as no status."""
     counts = np.zeros(len(Status), int)
     for status in (outcome.status for outcome in outcomes):
-        counts += (
-            np.asarray(_tally(status))
-            if is_sharded(status)
-            else np.bincount(np.ravel(np.asarray(status)), minlength=len(Status))
-        )
+        counts += np.asarray(_tally_on_devices(status) if is_sharded(status) else tally(status))
     failures = counts * has_failed(np.arange(len(Status)))
     if failures.any():
-        total = len(outcomes) * (math.prod(attempted) if isinstance(attempted, tuple) else int(attempted.sum()))
         commonest = Status(failures.argmax())
-        warn(f"{failures.sum():,} of {total:,} problems failed; see .success. Most often: {commonest.message}")
+        warn(f"{failures.sum():,} of {counts.sum():,} problems failed; see .success. Most often: {commonest.message}")
 
 
-@jax.jit
-def _tally(status: jax.Array) -> jax.Array:
-    return jnp.stack([jnp.sum(status == code) for code in Status])
+_tally_on_devices = jax.jit(functools.partial(tally, xp=jnp))

@@ -1,7 +1,6 @@
 """The controls that every solver takes: `tol`, `maxiter`, `history`, `progress` and `callback`."""
 
 import contextlib
-import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,9 +11,10 @@ import numpy as np
 
 from jaxopt_lite.engine.driver import run_in_slices, run_whole
 from jaxopt_lite.engine.loop import Job, Method, Solution
-from jaxopt_lite.engine.tracing import Program, Structure, is_eager
+from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.extras import import_extra
 from jaxopt_lite.inputs import as_count, as_tolerance
+from jaxopt_lite.layout import require_same_layout
 from jaxopt_lite.problems.derivatives import MODES
 from jaxopt_lite.problems.problem import Problem
 from jaxopt_lite.problems.sensitivity import solution_change
@@ -118,37 +118,6 @@ def require_history_room(x: Any, count: int, name: str, earlier: int = 0) -> Non
             f"history=True with {name}={count:,} would take {size / 2**30:.1f} GiB, and the limit is 1 GiB. Lower "
             f"{name} to {max(_HISTORY_BYTES // row - earlier - 1, 0):,}, or record what you need in a callback."
         )
-
-
-def require_same_layout(function: Program, x: Any, data: Any) -> None:
-    """Refuse to broadcast a column of data against a flat array, unless the parameters or the data have that size."""
-    for n in _crossed_sizes(function.structure):
-        if not any(n in a.shape for a in jax.tree.leaves(x)) and (n, n) not in map(np.shape, jax.tree.leaves(data)):
-            raise ValueError(
-                f"The function combines a column of shape ({n}, 1) with an array of shape ({n},), which gives "
-                f"({n}, {n}) values. Flatten the data with .ravel(). If you mean every pair, flatten it too, and "
-                "write x[:, None] inside the function."
-            )
-
-
-@functools.lru_cache(maxsize=48)
-def _crossed_sizes(structure: Structure) -> set[int]:
-    """Each n for which what stems from an input of shape (n, 1) meets a flat array in an (n, n) result."""
-    graph, sizes = structure.graph, set()
-    shapes = [shape for shape, _ in graph.types]
-    columns = {slot for slot in graph.inputs + graph.arrays if shapes[slot][1:] == (1,)}
-    flat: set[int] = set()
-    for node in graph.nodes:
-        if node.primitive.name in ("broadcast_in_dim", "reshape"):  # a column made here is meant
-            flat.update(node.outputs if len(shapes[node.inputs[0]]) == 1 else ())
-        elif columns.intersection(node.inputs):
-            columns.update(node.outputs)
-            for a, b in (node.inputs, node.inputs[::-1]) if len(node.inputs) == 2 and node.outputs else ():
-                n = max(shapes[a], default=0)
-                found = shapes[a], shapes[b], shapes[node.outputs[0]]
-                if a in columns and b in flat and found == ((n, 1), (1, n), (n, n)):
-                    sizes.add(n)
-    return sizes - {1}
 
 
 def _trimmed(solution: Solution) -> Solution:

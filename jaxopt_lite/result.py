@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxopt_lite.status import Outcome, Status
-from jaxopt_lite.table import Report
+from jaxopt_lite.status import Outcome, Status, tally
+from jaxopt_lite.table import Summary
 
 _MOST_ROWS = 20
 
@@ -53,9 +53,9 @@ class Result(Outcome):
     def _repr_html_(self) -> str | None:
         return self._report()._repr_html_() if is_readable(self) else None
 
-    def _report(self) -> Report:
+    def _report(self) -> Summary:
         if self.status.ndim:
-            return Report.of(_ranges(self.x, np.asarray(self.success)), batch_notes(self.status, "solves"))
+            return Summary.of(_ranges(self.x, np.asarray(self.success)), batch_notes(self.status, "solves"))
         leaves = jax.tree.leaves(self.x)
         if sum(leaf.size for leaf in leaves) > _MOST_ROWS:
             table = _ranges(self.x, np.True_)
@@ -64,7 +64,7 @@ class Result(Outcome):
             table = [["parameter", "value", ""], *([*row, ""] for row in zip(names_of(self.x), values, strict=True))]
         counts = f"iterations: {int(self.nit):,}", f"evaluations: {int(self.nfev):,}"
         status = Status(int(self.status))
-        return Report.of(table, [f"cost: {float(self.cost):.8g}", *counts, f"status: {status.name}", status.message])
+        return Summary.of(table, [f"cost: {float(self.cost):.8g}", *counts, f"status: {status.name}", status.message])
 
 
 def is_readable(outcome: Any) -> bool:
@@ -93,7 +93,7 @@ def _stem(path: Any) -> str:
 
 def batch_notes(status: Any, noun: str) -> list[str]:
     """How many of a batch succeeded, and why the others did not."""
-    counts = np.bincount(np.ravel(np.asarray(status)), minlength=len(Status))
+    counts = tally(status)
     good, tried = counts[: Status.COMPLETED + 1].sum(), counts.sum() - counts[Status.SKIPPED]
     failures = [f"{counts[code]:,}: {code.message}" for code in Status if code > Status.COMPLETED and counts[code]]
     return [f"{good:,} of {tried:,} {noun} succeeded.", *failures]

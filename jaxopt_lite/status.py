@@ -71,6 +71,12 @@ def has_failed(status: Any) -> Any:
     return (status > Status.COMPLETED) & (status != Status.RUNNING)
 
 
+def tally(status: Any, xp: Any = np) -> Any:
+    """How many elements have each status."""
+    status = xp.asarray(status)
+    return xp.stack([xp.sum(status == int(code)) for code in Status])
+
+
 class ConvergenceWarning(RuntimeWarning):
     """A solve outside a JAX transformation ended without success."""
 

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lite.controls import progress_bar, require_history_room, require_same_layout, warn
+from jaxopt_lite.controls import progress_bar, require_history_room, warn
 from jaxopt_lite.engine.epochs import Batches
 from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.inputs import as_count, as_rows, as_start, widened
+from jaxopt_lite.layout import require_same_layout
 from jaxopt_lite.methods import GradientDescent
 from jaxopt_lite.methods.batch_step import BatchStep, Training
 from jaxopt_lite.methods.transformation import is_transformation

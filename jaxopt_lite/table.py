@@ -5,7 +5,7 @@ import unicodedata
 from typing import Self
 
 
-class Report(str):
+class Summary(str):
     """Text that shows as a table in a notebook. Its first and last columns are words, and the others numbers."""
 
     _table: list[list[str]]

@@ -138,3 +138,10 @@ def test_a_trace_is_reused_only_while_the_function_means_the_same():
     for first in 1, 5, 1:
         weights[0] = first
         assert jl.batch(lambda row: row @ weights, np.ones((1, 2))) == first + 2
+
+
+def test_a_bare_status_of_a_skipped_row_is_no_success_and_nested_failures_are_counted():
+    where = np.array([True, False])
+    assert jl.batch(lambda c: jl.root(lambda x: x - c, bracket=(0, 9)).status, [1, 2], where=where).tolist() == [0, -1]
+    with pytest.warns(jl.ConvergenceWarning, match="2 of 3 problems"):
+        jl.batch(jax.vmap(lambda c: jl.root(lambda x: x - c, bracket=(0, 9))), [[1, 10, 11]] * 2, where=where)

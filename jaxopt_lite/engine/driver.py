@@ -63,7 +63,7 @@ def run_in_slices(
         careful = job.careful() if status == RETRY else None
         if careful is None:
             return solution, status
-        job, earlier = careful, solver.unpack(*carry)
+        job, earlier, nit = careful, solver.unpack(*carry), nit - 1  # its first step repeats the last iteration
 
 
 @functools.lru_cache(maxsize=64)

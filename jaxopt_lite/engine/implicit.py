@@ -35,7 +35,7 @@ def differentiable(problem: Problem, solution: Solution, solution_change: Callab
 
     x = _with_tangent(move_x, ravel_pytree(solution.x)[0], (solution.status, leaves))
     cost, details = differentiated_as(recompute, (solution.cost, solution.details), (x, leaves))
-    status = jnp.maximum(solution.status, jnp.int32(Status.CONVERGED))
+    status = jnp.where(solution.status == ON_KINK, jnp.int32(Status.CONVERGED), solution.status)
     return solution._replace(x=problem.unravel(x), cost=cost, details=details, status=status)
 
 

@@ -66,6 +66,10 @@ class Method(ABC):
     # the innermost loop, which XLA can then compile as one kernel.
     review: ClassVar[Any] = None
 
+    def best(self, state: Any) -> Any:
+        """The state to report, for a method that may have left a better one behind."""
+        return state
+
     def answer(self, problem: Any, state: Any, status: jax.Array, tol: jax.Array) -> tuple[jax.Array, ...]:
         """The point, cost and status to return."""
         return state.x, state.cost, status
@@ -182,7 +186,7 @@ class Job:
         return _record(loop, state, Report(jnp.int32(0), status), loop.nit, limits)
 
     def finish(self, limits: Limits, loop: Loop) -> Solution:
-        state, history = loop.state, loop.history
+        state, history = self.method.best(loop.state), loop.history
         x, cost, status = self.method.answer(self.problem, state, loop.status, limits.tol)
         if history is not None:
             history = History(jax.vmap(self.problem.unravel)(history.x), history.cost)
@@ -192,7 +196,8 @@ class Job:
 
 def _record(loop: Loop, state: Any, report: Report, nit: jax.Array, limits: Limits) -> Loop:
     status, set_length = report.status, limits.tol == 0
-    fatal = (status == Status.NONFINITE) | (status == Status.DIVERGED) | (status == RETRY)
+    fatal = (status == Status.NONFINITE) | (status == Status.DIVERGED) | (status == Status.NO_SIGN_CHANGE)
+    fatal |= status == RETRY
     going = (status == Status.RUNNING) | (set_length & ~jnp.asarray(fatal))
     at_limit = jnp.where(set_length, Status.COMPLETED, Status.MAX_ITERATIONS)
     status = jnp.where(going, jnp.where(nit < limits.maxiter, Status.RUNNING, at_limit), status)

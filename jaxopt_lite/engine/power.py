@@ -1,7 +1,8 @@
 """A power with both its slopes from one logarithm and one exponential.
 
 In float64, XLA's CPU backend calls the C library for each element, twice for a power and its slope. This is as accurate
-as rounding the exponent allows. Its second derivatives by a base of zero are not right, so only Jacobians use it.
+as rounding the exponent allows. Its second derivatives by a base of zero are not right, so only the quick form of
+least squares uses it.
 """
 
 from typing import Any

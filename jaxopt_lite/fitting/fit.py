@@ -17,7 +17,7 @@ from jaxopt_lite.inputs import as_floats, join
 from jaxopt_lite.problems.derivatives import jacobian_of
 from jaxopt_lite.result import History, is_readable
 from jaxopt_lite.status import Outcome, Status
-from jaxopt_lite.table import Report
+from jaxopt_lite.table import Summary
 
 
 class Estimate(NamedTuple):
@@ -201,7 +201,7 @@ class Fit(Outcome):
             raise ValueError(f"fn takes {join(wanted)}, but the parameters are {join(list(names))}. Use those names.")
         return self._propagate(lambda params: fn(*params))
 
-    def summary(self, level: float = 0.95) -> Report:
+    def summary(self, level: float = 0.95) -> Summary:
         """A table of the parameters, with notes on anything that needs care. It is text, and HTML in a notebook."""
         return report(self, level)
 

@@ -62,6 +62,10 @@ def default_values(f: Callable[..., Any]) -> dict[str, Any]:
     return {p.name: p.default for p in inspect.signature(f).parameters.values() if isinstance(p.default, int | float)}
 
 
+def has_columns(data: Any) -> bool:
+    return isinstance(data, Mapping) or hasattr(data, "columns")
+
+
 def named_columns(table: Any, labels: tuple[Hashable, ...] | None) -> dict[Hashable, Any]:
     """These columns, or all, of a DataFrame, a dict or a labelled row."""
     present = list(table.keys())
@@ -80,7 +84,7 @@ def map_predictors(read: Callable[[Any, str], Any], xdata: Any, labels: tuple[Ha
         return read(xdata, "xdata")
     if type(xdata) in (tuple, list) and _are_predictors(xdata):
         return tuple(read(predictor, f"xdata[{i}]") for i, predictor in enumerate(xdata))
-    if isinstance(xdata, Mapping) or hasattr(xdata, "columns"):
+    if has_columns(xdata):
         columns = named_columns(xdata, labels).items()
         return OrderedDict((label, read(column, f"xdata[{label!r}]")) for label, column in columns)  # JAX sorts a dict
     is_array = isinstance(xdata, list | range | int | float) or type(xdata) is tuple or hasattr(xdata, "__array__")
@@ -119,7 +123,7 @@ class _Columns(Mapping[Hashable, Any]):
 
 def labels_read(f: Callable[..., Any], xdata: Any, start: Any, extras: Any) -> tuple[Hashable, ...] | None:
     """The columns that the model reads, if `xdata` is a table. Text or gaps in the others must not matter."""
-    if type(xdata) is np.ndarray or not (isinstance(xdata, Mapping) or hasattr(xdata, "columns")):
+    if type(xdata) is np.ndarray or not has_columns(xdata):
         return None
     columns, read = named_columns(xdata, None), set()
 

@@ -16,7 +16,7 @@ from jaxopt_lite.fitting.covariance import require_room
 from jaxopt_lite.fitting.fit import Design, Fit
 from jaxopt_lite.fitting.linear import Line, Table, solve_linear
 from jaxopt_lite.fitting.missing import kept, omits, with_gaps
-from jaxopt_lite.fitting.model import named_columns
+from jaxopt_lite.fitting.model import has_columns, named_columns
 from jaxopt_lite.fitting.statistics import from_scipy
 from jaxopt_lite.inputs import as_floats, is_traced, join, require_aligned, require_none
 from jaxopt_lite.problems.linear_algebra import matmul
@@ -105,7 +105,7 @@ def linear_regression(
     """
     omit, intercept = omits(nan_policy), bool(intercept)
     require_aligned(y=y, X=X, weights=weights)
-    if isinstance(X, Mapping) or hasattr(X, "columns"):  # before each column is read
+    if has_columns(X):  # before each column is read
         require_room(intercept + len(X.keys()), "linear_regression")
     table, labels = _as_table(X, y, weights, omit)
     width = table.x.shape[1]
@@ -170,7 +170,7 @@ def _as_table(X: Any, y: Any, weights: Any, omit: bool) -> tuple[Table, tuple[Ha
     labels = None
     if hasattr(X, "iloc") and X.ndim == 1 and X.name is not None:
         X = {X.name: X}
-    if isinstance(X, Mapping) or hasattr(X, "columns"):
+    if has_columns(X):
         named = named_columns(X, None)
         labels, columns = tuple(named), [read(column, f"column {label!r} of X") for label, column in named.items()]
         if not columns or any(column.shape[1] != 1 for column in columns):

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from jaxopt_lite.result import batch_notes
-from jaxopt_lite.table import Report
+from jaxopt_lite.table import Summary
 
 _STRONG_CORRELATION = 0.9
 _MOST_CORRELATIONS = 10
 
 
-def report(fit: Any, level: float) -> Report:
+def report(fit: Any, level: float) -> Summary:
     """The summary of a `Fit`."""
     if fit.status.ndim:
         return _batch_report(fit)
@@ -29,17 +29,17 @@ def report(fit: Any, level: float) -> Report:
         table.append([name, value, *errors, ", ".join(mark for mark, applies in marks.items() if applies)])
     overall = {label: np.asarray(value).item() for label, value in fit.overall().items()}
     figures = [f"{label}: {value:{',' if isinstance(value, int) else '.8g'}}" for label, value in overall.items()]
-    return Report.of(table, [*figures, *_correlations(fit), fit.message])
+    return Summary.of(table, [*figures, *_correlations(fit), fit.message])
 
 
-def _batch_report(fit: Any) -> Report:
+def _batch_report(fit: Any) -> Summary:
     good = np.asarray(fit.success)
     values, errors = np.asarray(fit.params)[good], np.asarray(fit.stderr)[good]
     table = [["parameter", "median", "5 %", "95 %", "median stderr", ""]]
     for i, name in enumerate(fit.names if good.any() else ()):
         numbers = [*np.percentile(values[:, i], [50, 5, 95]), np.median(errors[:, i])]
         table.append([name, *(f"{number:.6g}" for number in numbers), ""])
-    return Report.of(table, batch_notes(fit.status, "fits"))
+    return Summary.of(table, batch_notes(fit.status, "fits"))
 
 
 def _digits(value: float, stderr: float) -> int:

@@ -20,7 +20,7 @@ from jaxopt_lite.problems.box import Box
 from jaxopt_lite.problems.linear_algebra import identity, nonzero, norm
 from jaxopt_lite.problems.linearization import Inverse, Linearization
 from jaxopt_lite.problems.residuals import Residuals
-from jaxopt_lite.status import ON_KINK, Status
+from jaxopt_lite.status import ON_KINK, RETRY, Status
 
 
 class State(NamedTuple):
@@ -145,15 +145,19 @@ class TrustRegion(Method):
             return state._replace(x=jnp.where(finishes, state.trial, x)), Report(1, status)
         status, lower = careful_verdict(problem, evidence, tol)
         state = select(jnp.any(lower != x), state.resume_at(lower), state)
-        state, status = hold(state, status, kinked(problem, before, new))
+        state, status = hold(state, status, kinked(problem, before, new) & (tol > 0))
         state, status = start_over(problem, state, status, tol, last)
         return state, Report(1, status)
 
+    def best(self, state: State) -> State:
+        return state if state.rescue is None else best(state)
+
     def answer(self, problem: Residuals, state: State, status: jax.Array, tol: jax.Array) -> tuple[jax.Array, ...]:
-        if state.rescue is not None:
-            on_kink = (status == Status.CONVERGED) & jnp.any(state.rescue.held)
-            return best(state).x, best(state).cost, jnp.where(on_kink, ON_KINK, status)
-        return state.x, state.cost, problem.certify(state.x, state, status, tol)
+        if state.rescue is None:
+            status = problem.certify(state.x, state, status, tol)
+            return state.x, state.cost, jnp.where(status == Status.NO_ROOT, RETRY, status)
+        on_kink = (status == Status.CONVERGED) & jnp.any(state.rescue.held)
+        return state.x, state.cost, jnp.where(on_kink, ON_KINK, status)
 
     def _propose_inward(
         self, box: Box, x: jax.Array, model: Linearization, free: jax.Array, stretch: jax.Array, radius: jax.Array
@@ -175,10 +179,8 @@ class TrustRegion(Method):
         step, length = state.trial - state.x, nonzero(old.lengths[-1])
 
         # Gains are relative to the sum of squares.
-        z = old.lengths[:-1] * step / length
+        slope, predicted = _promise(old, step)
         shrinkage = new.lengths[-1] / length
-        slope = jnp.sum(old.cosines * z)
-        predicted = -2 * slope - old.curvature(z)
         measured = (1 - shrinkage) * (1 + shrinkage)
         # Where the two values tie, the slopes at both ends of the step still give the gain.
         integrated = -slope - shrinkage * jnp.sum(new.cosines * new.lengths[:-1] * step / length)
@@ -225,12 +227,14 @@ def _land(box: Box, x: jax.Array, model: Linearization, step: jax.Array) -> jax.
     room = box.room(x, step)
     fraction = jnp.minimum(jnp.min(room), 1)
     cut, projected = jnp.where(room <= fraction, box.ahead(step), x + fraction * step), box.clip(x + step)
+    return jnp.where(_promise(model, projected - x)[1] >= _promise(model, cut - x)[1], projected, cut)
 
-    def loss(trial: jax.Array) -> jax.Array:
-        z = model.lengths[:-1] * (trial - x) / nonzero(model.lengths[-1])
-        return 2 * jnp.sum(model.cosines * z) + model.curvature(z)
 
-    return jnp.where(loss(projected) <= loss(cut), projected, cut)
+def _promise(model: Linearization, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Half the slope along a step, and the gain that the model predicts, both relative to the sum of squares."""
+    z = model.lengths[:-1] * step / nonzero(model.lengths[-1])
+    slope = jnp.sum(model.cosines * z)
+    return slope, -2 * slope - model.curvature(z)
 
 
 def _noise(problem: Residuals, x: jax.Array, model: Linearization) -> jax.Array:

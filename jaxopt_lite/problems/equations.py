@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lite.problems.derivatives import jacobian_products
-from jaxopt_lite.problems.linear_algebra import noise_vector
+from jaxopt_lite.problems.linear_algebra import noise_vector, nonzero
 from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.status import Status
 
@@ -31,8 +31,7 @@ class Equations(Residuals):
     def certify(self, x: jax.Array, state: Any, status: jax.Array, tol: jax.Array) -> jax.Array:
         """A least-squares method ends at a root if each Fᵢ is within what a relative change of `tol` in x moves it."""
         (values,), forward, _ = jacobian_products(self, lambda x: [self.values(x)], x)
-        start = jnp.abs(self.start)
-        change = jnp.maximum(tol, self.default_tol) * jnp.abs(x) + 64 * self.eps * jnp.where(start > 0, start, 1)
+        change = jnp.maximum(tol, self.default_tol) * jnp.abs(x) + 64 * self.eps * nonzero(jnp.abs(self.start))
         moves = jax.vmap(lambda seed: forward(change * noise_vector(x, seed))[0])(jnp.arange(4))
         allowed = jnp.max(jnp.where(jnp.isfinite(moves), jnp.abs(moves), 0), axis=0)
         ended = (status == Status.CONVERGED) | (status == Status.STALLED)

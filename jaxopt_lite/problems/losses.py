@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxopt_lite.engine.control import STATIC
 from jaxopt_lite.inputs import as_floats
+from jaxopt_lite.problems.linear_algebra import nonzero
 
 _RHO: dict[str, Callable[[jax.Array], jax.Array]] = {
     "soft_l1": lambda z: 2 * z / (jnp.sqrt(1 + z) + 1),
@@ -45,7 +46,7 @@ class Loss:
     def penalty(self, residuals: jax.Array) -> Penalty:
         slope, bend = self.derivatives(residuals)
         # An outlier has no curvature, or a negative one. It keeps a little of its reweighted least-squares weight.
-        reweighted = jnp.where(residuals == 0, 1, slope / jnp.where(residuals == 0, 1, residuals))
+        reweighted = jnp.where(residuals == 0, 1, slope / nonzero(residuals))
         return Penalty(self.cost(residuals), slope, jnp.maximum(bend, 0.01 * reweighted))
 
 

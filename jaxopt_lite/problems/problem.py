@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxopt_lite.engine.control import STATIC
 from jaxopt_lite.engine.tracing import Program
 from jaxopt_lite.problems.box import Box
-from jaxopt_lite.problems.linear_algebra import norm
+from jaxopt_lite.problems.linear_algebra import nonzero, norm
 
 
 @dataclass(eq=False)
@@ -52,8 +52,7 @@ class Problem:
 
     def typical(self, x: jax.Array) -> jax.Array:
         """A size for each parameter that is not zero where the parameter is."""
-        start = jnp.abs(self.start)
-        return jnp.maximum(jnp.abs(x), 1e-4 * jnp.where(start > 0, start, 1))
+        return jnp.maximum(jnp.abs(x), 1e-4 * nonzero(jnp.abs(self.start)))
 
     def has_vanished(self, x: jax.Array, tol: jax.Array) -> jax.Array:
         """Whether `x` is negligible beside the start. A relative test never ends at zero, so methods then try it."""

@@ -106,3 +106,8 @@ def test_a_bracket_without_a_root_says_so():
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         jl.root(jnp.sin, **options)
+
+
+def test_a_set_length_does_not_excuse_a_bracket_without_a_root():
+    with pytest.warns(jl.ConvergenceWarning):
+        assert jl.root(lambda x: x**2 + 1, bracket=(0, 1), tol=0).status == jl.Status.NO_SIGN_CHANGE
