@@ -31,6 +31,7 @@ class Line(NamedTuple):
     centred: jax.Array  # whether the columns span a constant
     status: jax.Array
     inflation: jax.Array  # about the condition number of XᵀX
+    nit: jax.Array  # zero; making it outside the compiled call would take as long as a small regression
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -78,7 +79,7 @@ def solve_linear(table: Table, intercept: bool, careful: bool) -> Line:
     cov, statistics = Statistics.of(Errors(factor, jnp.sqrt(rss / dof), rss, dof), tss, count, failed)
     status = jnp.where(failed, Status.NONFINITE, Status.CONVERGED).astype(jnp.int32)
     inflation = jnp.where(Gram.has_room(model.lengths), inverse.inflation, jnp.inf)
-    return Line(jnp.where(failed, jnp.nan, params), cov, statistics, centred, status, inflation)
+    return Line(jnp.where(failed, jnp.nan, params), cov, statistics, centred, status, inflation, jnp.int32(0))
 
 
 def _exact_residuals_and_slope(

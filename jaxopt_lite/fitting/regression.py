@@ -118,8 +118,9 @@ def linear_regression(
     design = Design(
         names, tuple(range(len(names))), LinearModel(labels, width, intercept), "gaussian", weights is not None, False
     )
-    zero = jnp.zeros_like(line.status)
-    return Regression(line.params, line.cov, line.status, zero, zero, None, None, line.statistics, design, line.centred)
+    return Regression(
+        line.params, line.cov, line.status, line.nit, line.nit, None, None, line.statistics, design, line.centred
+    )
 
 
 def _solve(table: Table, intercept: bool) -> Line:

@@ -65,11 +65,17 @@ def equilibrate(product: Product, like: jax.Array) -> jax.Array:
         rows = lax.map(lambda k: product(noise_vector(like, 2 * sweep + k) / unit) / unit, jnp.arange(2))
         sizes = jnp.abs(rows[0]) + jnp.abs(rows[1])
         sizes = jnp.where(jnp.isfinite(sizes), sizes, 0)
-        # The estimate is rough, and would spoil a problem that is well scaled. Keep only the large differences.
         mean = jnp.sum(sizes) / like.size
-        kept = jnp.clip(mean, sizes / _ROUGHNESS, sizes * _ROUGHNESS)
-        uneven = jnp.sum(jnp.where((sizes > 0) & ((kept < mean / 2) | (kept > 2 * mean)), 1.0, 0.0)) > 0
-        return unit * jnp.sqrt(kept), sweep + 1, uneven
+
+        def smoothed(roughness: Any) -> tuple[jax.Array, jax.Array]:
+            kept = jnp.clip(mean, sizes / roughness, sizes * roughness)
+            return kept, jnp.sum(jnp.where((sizes > 0) & ((kept < mean / 2) | (kept > 2 * mean)), 1.0, 0.0))
+
+        # The estimate is rough, and would spoil a problem that is well scaled. Keep only the large differences. Among
+        # many rows a few always look odd by chance, and conjugate gradients shrug off a few that really are.
+        few = smoothed(_ROUGHNESS)[1] < 0.02 * like.size
+        kept, uneven = smoothed(jnp.where(few, _ROUGHNESS**2, _ROUGHNESS / 4).astype(sizes.dtype))
+        return unit * jnp.sqrt(kept), sweep + 1, uneven > 0
 
     start = jnp.ones_like(like), jnp.int32(0), jnp.ones((), bool)
     return lax.while_loop(lambda carry: carry[2] & (carry[1] < 8), refine, start)[0]
