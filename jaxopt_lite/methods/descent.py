@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxopt_lite.engine.control import select, when
 from jaxopt_lite.engine.loop import Method, Report
 from jaxopt_lite.methods.line_search import Move
-from jaxopt_lite.methods.minimum_tests import judge
+from jaxopt_lite.methods.minimum_tests import is_swamped, judge
 from jaxopt_lite.problems.linear_algebra import nonzero, norm
 from jaxopt_lite.problems.objective import Objective, Point
 from jaxopt_lite.status import REVIEW, Status, has_failed
@@ -91,7 +91,8 @@ class Descent(Method):
 
     def review(self, problem: Objective, state: State, tol: jax.Array) -> tuple[State, jax.Array]:
         point, memory, watch, lowest = state
-        status, lower, excess, scale = judge(problem, point, watch.first_cost - point.cost, tol, watch.stalled)
+        verdict = judge(problem, point, watch.first_cost - point.cost, tol, watch.stalled)
+        status, lower, excess, scale, cancelling = verdict
         premature = (status == Status.RUNNING) & (watch.left <= tol * watch.strictness)
         strictness = jnp.where(premature, watch.left / tol / jnp.clip(jnp.nan_to_num(excess), 2, 1e3), watch.strictness)
         if self.restarts:
@@ -103,11 +104,13 @@ class Descent(Method):
         found = jnp.any(lower != point.x)
         try_zero = ~found & ~watch.tried_zero & problem.has_vanished(point.x, tol)
 
-        def jump(point: Point) -> Point:
-            target = problem.evaluate(jnp.where(found, lower, problem.box.clip(jnp.zeros_like(lower))))
-            return select(target.finite & (target.cost <= point.cost), target, point)
-
-        point = when((status == Status.RUNNING) & (found | try_zero), jump, point)
+        jumps = (status == Status.RUNNING) & (found | try_zero)
+        doubted = (status == Status.CONVERGED) & jnp.any(cancelling) & (norm(problem.origin) == 0)
+        target = jnp.where(found, lower, problem.box.clip(jnp.zeros_like(lower)))
+        target = jnp.where(doubted, jnp.where(cancelling, problem.origin, point.x), target)
+        there = when(jumps | doubted, lambda _: problem.evaluate(target), point)
+        status = jnp.where(doubted & is_swamped(problem, point, there, verdict), Status.STALLED, status)
+        point = select(jumps & there.finite & (there.cost <= point.cost), there, point)
         idle = jnp.where(found, 0, watch.idle)
         watch = watch._replace(strictness=strictness, idle=idle, tried_zero=watch.tried_zero | try_zero)
         return State(point, memory, watch, lowest), status

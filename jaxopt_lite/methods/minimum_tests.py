@@ -19,6 +19,7 @@ class Verdict(NamedTuple):
     x: jax.Array  # a lower point to go on from, or the same one
     excess: jax.Array  # how many times too long the Newton step still is
     scale: jax.Array
+    cancelling: jax.Array  # where the Hessian is singular, the parameters whose terms dwarf the cost
 
 
 def judge(problem: Objective, point: Point, drop: jax.Array, tol: jax.Array, stalled: jax.Array) -> Verdict:
@@ -64,7 +65,21 @@ def judge(problem: Objective, point: Point, drop: jax.Array, tol: jax.Array, sta
         [Status.STALLED, Status.RUNNING, Status.SADDLE, Status.PLATEAU],
         Status.CONVERGED,
     )
-    return Verdict(status.astype(jnp.int32), survey.x, excess.astype(x.dtype), scale)
+    # Probes settle one weak direction, along which the cost is level or clearly rises. Otherwise a valley may bend away.
+    faint = 100 * problem.default_tol * jnp.abs(cost)
+    bends = (jnp.sum(jnp.any(weak != 0, axis=1)) > 1) | ((noise < survey.rise) & (survey.rise < faint))
+    unseen = bends | (noise > 10 * faint)
+    singular = unseen & (lowest < (256 * eps if dense else eps**0.5))
+    cancelling = singular & (cost != 0) & (jnp.sqrt(jnp.abs(cost)) < min(eps**0.25, 1e-3) * scale * jnp.abs(x))
+    return Verdict(status.astype(jnp.int32), survey.x, excess.astype(x.dtype), scale, cancelling)
+
+
+def is_swamped(problem: Objective, point: Point, without: Point, verdict: Verdict) -> jax.Array:
+    """Huge terms that cancel hide every slope. The sign is a cost that is sloped `without` them, and little higher."""
+    rise, sloped = without.cost - point.cost, norm(jnp.where(verdict.cancelling, without.gradient, 0)) != 0
+    grown = verdict.cancelling & (jnp.abs(point.x) > 1e3 * nonzero(jnp.abs(problem.start)))
+    terms = norm(jnp.where(grown, verdict.scale * point.x, 0))
+    return sloped & (rise < jnp.maximum(100 * jnp.abs(point.cost), 1e-6 * terms**2))
 
 
 def _ratio(found: jax.Array, allowed: jax.Array) -> jax.Array:

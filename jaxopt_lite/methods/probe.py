@@ -18,6 +18,7 @@ class Survey(NamedTuple):
     cost: jax.Array
     flat: jax.Array
     moved: jax.Array
+    rise: jax.Array  # the most along any offset that is not an axis
 
 
 def probe(
@@ -59,7 +60,10 @@ def probe(
             jnp.where(lower, lowest, survey.cost),
             survey.flat | flat,
             survey.moved | lower,
+            jnp.maximum(survey.rise, jnp.where(k < x.size, 0, jnp.max(costs[:2]) - cost)),
         )
 
     no = jnp.zeros((), bool)
-    return lax.while_loop(lambda carry: jnp.any(carry[0]), look, (chosen, Survey(x, cost, no, no)))[1]
+    return lax.while_loop(
+        lambda carry: jnp.any(carry[0]), look, (chosen, Survey(x, cost, no, no, jnp.zeros_like(cost)))
+    )[1]

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxopt_lite.engine.control import when
 from jaxopt_lite.methods.probe import probe
-from jaxopt_lite.problems.linear_algebra import nonzero, norm
+from jaxopt_lite.problems.linear_algebra import noise_vector, nonzero, norm
 from jaxopt_lite.problems.linearization import Gram, Inverse, Linearization, Triangle
 from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.status import RETRY, Status
@@ -81,21 +81,38 @@ def _examine(problem: Residuals, evidence: Evidence, tol: jax.Array) -> tuple[ja
     # Along the step, the cost must rise on both sides; in a valley it falls, but only over a short way.
     short = _SHORT.astype(x.dtype) * newton.step / nonzero(norm(newton.step)) * length / nonzero(columns)
     doubted = norm(newton.whitened) > loose + evidence.noise
-    offsets = jnp.vstack([1e-2 * jnp.diag(reach), directions, short, x])
+    offsets = jnp.vstack([1e-2 * jnp.diag(reach), directions, short])
     chosen = jnp.hstack([faded, doubted, jnp.any(null != 0, axis=1), jnp.repeat(doubted, len(short))]) & ~exact
     cost = length**2 / 2
-    noise = cost * jnp.where(exact, 0.75, 64 * problem.eps + 2 * evidence.noise)
+    noise = cost * (64 * problem.eps + 2 * evidence.noise)
     most_rise = jnp.full(x.size + 1, jnp.inf)
-    survey = probe(problem, x, cost, noise, lambda k: offsets[k], jnp.append(chosen, exact), most_rise)
-    # Terms that cancel can make enough rounding noise to pass for an exact fit that is worse than that of x = 0.
-    swamped = exact & survey.moved & (survey.cost > 0) & jnp.all(survey.x == problem.box.clip(jnp.zeros_like(x)))
+    survey = probe(problem, x, cost, noise, lambda k: offsets[k], chosen, most_rise)
+    singular = jnp.any(null != 0) | (evidence.inverse.inflation * problem.eps > 1)
+    swamped = _is_swamped(problem, evidence, singular)
 
     status = jnp.select(
-        [survey.moved & ~exact, survey.flat, _ran_off(problem, evidence, null, loose), stationary & ~swamped],
+        [survey.moved, survey.flat, _ran_off(problem, evidence, null, loose), stationary & ~swamped],
         [Status.RUNNING, Status.PLATEAU, Status.DIVERGED, Status.CONVERGED],
         Status.STALLED,
     )
-    return status.astype(jnp.int32), jnp.where(exact, x, survey.x)
+    return status.astype(jnp.int32), survey.x
+
+
+def _is_swamped(problem: Residuals, evidence: Evidence, singular: jax.Array) -> jax.Array:
+    """Huge terms that cancel can make rounding errors that hide every slope, and pass for an exact fit.
+
+    Unlike an exact fit, this leaves rows far above their own rounding, or is no better than no model at all.
+    """
+    x, model, tol = evidence.x, evidence.model, problem.default_tol
+    cost, terms = model.lengths[-1] ** 2 / 2, model.lengths[:-1] / nonzero(model.lengths[-1]) * x
+    cancels = model.curvature(terms / nonzero(norm(terms))) < 1e-6
+
+    def look(_: jax.Array) -> jax.Array:
+        steady, at_origin = problem.misfit(x, 100 * tol * problem.typical(x) * noise_vector(x, 0))
+        drowned = (steady > 0) & (evidence.noise * jnp.sqrt(cost / steady) > 1e3 * tol)
+        return drowned | ((at_origin > 0) & (at_origin < 2 * cost) & (norm(problem.origin) == 0))
+
+    return when(singular & cancels & (evidence.noise > 1e3 * tol) & (cost > 0), look, jnp.zeros((), bool))
 
 
 def _ran_off(problem: Residuals, evidence: Evidence, null: jax.Array, loose: jax.Array) -> jax.Array:

@@ -54,6 +54,12 @@ class Problem:
         """A size for each parameter that is not zero where the parameter is."""
         return jnp.maximum(jnp.abs(x), 1e-4 * nonzero(jnp.abs(self.start)))
 
+    @property
+    def origin(self) -> jax.Array:
+        """Nearly zero, as far as the bounds allow. A function can divide by it, yet its square is zero."""
+        start = self.start
+        return self.box.clip(jnp.full_like(start, float(jnp.finfo(start.dtype).tiny) ** 0.7))
+
     def has_vanished(self, x: jax.Array, tol: jax.Array) -> jax.Array:
         """Whether `x` is negligible beside the start. A relative test never ends at zero, so methods then try it."""
         return norm(x) <= tol * norm(self.start)

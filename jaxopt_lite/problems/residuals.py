@@ -68,9 +68,22 @@ class Residuals(Objective):
         return sum(map(jnp.sum, self._costs(x)), jnp.zeros((), x.dtype))
 
     def cost_alone(self, x: jax.Array) -> jax.Array:
-        return fold_rows(
-            lambda x: [[c[None]] for c in self._costs(x)], x, lambda total, c: total + jnp.sum(c), Gram.merge
-        )[0, 0]
+        return _sum_rows(lambda x: [c[None] for c in self._costs(x)], x)[0]
+
+    def misfit(self, x: jax.Array, nudge: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Of the rows that `nudge` moves at all: the cost of those that it moves little, and of all at the origin."""
+
+        def parts(here: jax.Array, nudged: jax.Array, at_origin: jax.Array) -> jax.Array:
+            change = jnp.abs(nudged - here)
+            steady = jnp.where(change < here / 2, here, 0)
+            return jnp.where(change > 4 * self.eps * here, jnp.stack([steady, at_origin]), 0)
+
+        def costs(x: jax.Array) -> list[jax.Array]:
+            points = jnp.stack([x, self.box.clip(x + nudge), self.origin])
+            return [parts(*three) for three in jax.vmap(self._costs)(points)]
+
+        steady, at_origin = _sum_rows(costs, x)
+        return steady, at_origin
 
     def gauss_newton_product(self, x: jax.Array) -> Callable[[jax.Array], jax.Array]:
         """v ↦ JᵀWJ·v, without J. W holds the weights of the loss."""
@@ -122,6 +135,11 @@ class Residuals(Objective):
         if mend:
             slopes = mended(self, self.residuals, x, slopes)
         return [[slope, value[None]] for slope, value in zip(slopes, values, strict=True)]
+
+
+def _sum_rows(function: Callable[[jax.Array], list[jax.Array]], x: jax.Array) -> jax.Array:
+    """The sum of some arrays over all their axes but the first, in constant memory."""
+    return fold_rows(lambda x: [[a] for a in function(x)], x, lambda total, a: total + jnp.sum(a, 1), Gram.merge)[0]
 
 
 def real_parts(arrays: list[jax.Array], dtype: jnp.dtype) -> list[jax.Array]:
