@@ -65,7 +65,7 @@ def judge(problem: Objective, point: Point, drop: jax.Array, tol: jax.Array, sta
         [Status.STALLED, Status.RUNNING, Status.SADDLE, Status.PLATEAU],
         Status.CONVERGED,
     )
-    # Probes settle one weak direction, along which the cost is level or clearly rises. Otherwise a valley may bend away.
+    # Probes settle one weak direction, along which the cost is level or clearly rises. Else a valley may bend away.
     faint = 100 * problem.default_tol * jnp.abs(cost)
     bends = (jnp.sum(jnp.any(weak != 0, axis=1)) > 1) | ((noise < survey.rise) & (survey.rise < faint))
     unseen = bends | (noise > 10 * faint)
