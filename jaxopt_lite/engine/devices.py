@@ -9,6 +9,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 
+_ALIGNMENT = 64  # bytes, with which a CPU device reads NumPy's memory in place
+
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
@@ -18,6 +20,19 @@ def outermost_jit(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit`, for a function that is never traced. JAX 0.10 has an older CPU emitter that compiles twice as fast."""
     older = on_cpu() and jax.__version_info__ < (0, 11)
     return jax.jit(function, compiler_options={"xla_cpu_use_fusion_emitters": False} if older else None, **options)
+
+
+def on_device(leaf: Any) -> Any:
+    """Large NumPy data as a JAX array, which several calls can then share. Anything else as it is."""
+    if type(leaf) is not np.ndarray or leaf.nbytes < 2**20:
+        return leaf
+    if on_cpu() and (leaf.ctypes.data % _ALIGNMENT or not leaf.flags.c_contiguous):
+        # JAX would copy it too, but five times as slowly: NumPy asks the system for huge pages.
+        room = np.empty(leaf.nbytes + _ALIGNMENT, np.uint8)
+        aligned = np.ndarray(leaf.shape, leaf.dtype, room, -room.ctypes.data % _ALIGNMENT)
+        aligned[...] = leaf
+        return jax.device_put(aligned)
+    return jax.device_put(leaf)
 
 
 def full_precision() -> Any:

@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxopt_lite.engine import lanes
 from jaxopt_lite.engine.control import apart
-from jaxopt_lite.engine.devices import agreed, on_cpu, outermost_jit
+from jaxopt_lite.engine.devices import agreed, on_cpu, on_device, outermost_jit
 from jaxopt_lite.engine.graph import SOLVER
 from jaxopt_lite.engine.implicit import differentiable
 from jaxopt_lite.engine.loop import Job, Limits, Loop, Solution
@@ -43,7 +43,7 @@ def run_in_slices(
     earlier, nit = None, 0
     while True:
         leaves, tree = jax.tree.flatten(job)
-        solver = _solver(tree)
+        solver, leaves = _solver(tree), list(map(on_device, leaves))
         carry, fresh, status = solver.blank(leaves, earlier), True, _RUNNING
         steps = min(solver.pace, _FIRST_SLICE)
         while status == _RUNNING:
@@ -58,8 +58,7 @@ def run_in_slices(
             solution, nit = Solution(x, details, cost, _integer(status), _integer(done), _integer(nfev), history), done
             if observer is not None and status != RETRY and observer(solution) and status == _RUNNING:
                 return solution._replace(status=_integer(Status.STOPPED)), Status.STOPPED
-            if fresh and status == _RUNNING:
-                leaves, fresh = [_on_device(leaf) for leaf in leaves], False
+            fresh = False
         careful = job.careful() if status == RETRY else None
         if careful is None:
             return solution, status
@@ -94,11 +93,6 @@ def _never_run(shapes: Any) -> Any:
     if on_cpu() and jax.device_count() == 1 and not persistent:
         return jax.pure_callback(print, shapes)
     return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-
-
-def _on_device(leaf: Any) -> Any:
-    """Large NumPy data would be copied again for every slice."""
-    return jax.device_put(leaf) if isinstance(leaf, np.ndarray) and leaf.size > 10_000 else leaf
 
 
 class _Solver:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lite.engine.control import when
+from jaxopt_lite.engine.devices import on_device
 from jaxopt_lite.engine.implicit import differentiated_as
 from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.fitting.covariance import require_room
@@ -129,6 +130,7 @@ def _solve(table: Table, intercept: bool) -> Line:
         return ~(line.inflation < float(jnp.finfo(line.params.dtype).eps) ** -0.35)
 
     if is_eager():
+        table = Table(*map(on_device, table))
         line = solve_linear(table, intercept, False)
         if needs_care(line._replace(inflation=np.asarray(line.inflation))):
             return jax.block_until_ready(solve_linear(table, intercept, True))  # it may be reading the caller's arrays

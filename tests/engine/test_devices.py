@@ -80,3 +80,21 @@ def test_the_gpus_way_of_batching_gives_the_same_fits(gpu_choices):
     starts[7, 0] = starts[9, 1] = 30
     assert_allclose(jl.batch(lambda y, p0: jl.curve_fit(decay, T, y, p0)["k"], curves, starts), rates, rtol=1e-4)
     assert_allclose(jax.vmap(SOLVERS["bfgs"])(curves)[:, 1], rates, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        np.asarray,
+        np.asfortranarray,
+        lambda x: np.repeat(x, 2, axis=0)[::2],
+        lambda x: np.append(0, x)[1:].reshape(-1, 2),
+    ],
+    ids=["rows", "columns", "strided", "shifted"],
+)
+def test_large_data_may_lie_anyhow_in_memory(arrange):
+    x = np.random.default_rng(0).normal(size=(100_000, 2))
+    y, given = x @ [2, 3], arrange(x.copy())
+    assert_allclose(jl.linear_regression(given, y, intercept=False).params, [2, 3])
+    assert_allclose(jl.least_squares(lambda p, x, y: x @ p - y, [1, 1], (given, y)).x, [2, 3])
+    assert np.array_equal(given, x)
