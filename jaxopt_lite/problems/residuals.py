@@ -80,7 +80,7 @@ class Residuals(Objective):
 
         def costs(x: jax.Array) -> list[jax.Array]:
             points = jnp.stack([x, self.box.clip(x + nudge), self.origin])
-            return [parts(*three) for three in jax.vmap(self._costs)(points)]
+            return [parts(c[0], c[1], c[2]) for c in jax.vmap(self._costs)(points)]  # `*c` would not be chunked
 
         steady, at_origin = _sum_rows(costs, x)
         return steady, at_origin
