@@ -65,10 +65,10 @@ T = np.linspace(0.2, 10, 30)
 
 @pytest.mark.parametrize(
     "start",
-    [[0.77, -6.47, 0.31, -1], [3.64, 4.69, 0.61, -5.48], [5.14, 0.47, 2.63, -8.85]],
-    ids=["growing first", "growing second", "one point fitted alone"],
+    [[0.77, -6.47, 0.31, -1], [3.64, 4.69, 0.61, -5.48], [5.14, 0.47, 2.63, -8.85], [-1, -5, 1, -5.0001]],
+    ids=["growing first", "growing second", "one point fitted alone", "terms that cancel"],
 )
-def test_no_success_in_a_curved_valley(start):
+def test_no_success_in_a_curved_valley_or_in_rounding_noise(start):
     y = np.random.default_rng(0).normal(3 * np.exp(-2 * T) + np.exp(-0.2 * T), 0.1)
 
     def residuals(p):
