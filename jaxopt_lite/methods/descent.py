@@ -105,7 +105,7 @@ class Descent(Method):
         try_zero = ~found & ~watch.tried_zero & problem.has_vanished(point.x, tol)
 
         jumps = (status == Status.RUNNING) & (found | try_zero)
-        doubted = (status == Status.CONVERGED) & jnp.any(cancelling) & (norm(problem.origin) == 0)
+        doubted = (status == Status.CONVERGED) & jnp.any(cancelling)
         target = jnp.where(found, lower, problem.box.clip(jnp.zeros_like(lower)))
         target = jnp.where(doubted, jnp.where(cancelling, problem.origin, point.x), target)
         there = when(jumps | doubted, lambda _: problem.evaluate(target), point)

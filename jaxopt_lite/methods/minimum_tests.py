@@ -79,7 +79,9 @@ def is_swamped(problem: Objective, point: Point, without: Point, verdict: Verdic
     rise, sloped = without.cost - point.cost, norm(jnp.where(verdict.cancelling, without.gradient, 0)) != 0
     grown = verdict.cancelling & (jnp.abs(point.x) > 1e3 * nonzero(jnp.abs(problem.start)))
     terms = norm(jnp.where(grown, verdict.scale * point.x, 0))
-    return sloped & (rise < jnp.maximum(100 * jnp.abs(point.cost), 1e-6 * terms**2))
+    # Bounds may put that point on another solution. Its slope is then rounding, and far too steep for its cost.
+    rounding = without.finite & (norm(without.gradient * without.x) * problem.eps**0.5 > jnp.abs(without.cost))
+    return sloped & ~rounding & (rise < jnp.maximum(100 * jnp.abs(point.cost), 1e-6 * terms**2))
 
 
 def _ratio(found: jax.Array, allowed: jax.Array) -> jax.Array:

@@ -108,9 +108,9 @@ def _is_swamped(problem: Residuals, evidence: Evidence, singular: jax.Array) -> 
     cancels = model.curvature(terms / nonzero(norm(terms))) < 1e-6
 
     def look(_: jax.Array) -> jax.Array:
-        steady, at_origin = problem.misfit(x, 100 * tol * problem.typical(x) * noise_vector(x, 0))
+        steady, at_origin = problem.misfit(x, 100 * tol * noise_vector(x, 0))
         drowned = (steady > 0) & (evidence.noise * jnp.sqrt(cost / steady) > 1e3 * tol)
-        return drowned | ((at_origin > 0) & (at_origin < 2 * cost) & (norm(problem.origin) == 0))
+        return drowned | ((at_origin > 0) & (at_origin < 2 * cost))
 
     return when(singular & cancels & (evidence.noise > 1e3 * tol) & (cost > 0), look, jnp.zeros((), bool))
 

@@ -71,16 +71,18 @@ class Residuals(Objective):
         return _sum_rows(lambda x: [c[None] for c in self._costs(x)], x)[0]
 
     def misfit(self, x: jax.Array, nudge: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Of the rows that `nudge` moves at all: the cost of those that it moves little, and of all at the origin."""
+        """The cost, at `x` and at the origin, of the rows that a relative `nudge` changes little, and so not rounding.
 
-        def parts(here: jax.Array, nudged: jax.Array, at_origin: jax.Array) -> jax.Array:
-            change = jnp.abs(nudged - here)
-            steady = jnp.where(change < here / 2, here, 0)
-            return jnp.where(change > 4 * self.eps * here, jnp.stack([steady, at_origin]), 0)
+        Rows that it does not change at all at `x` are left out of both.
+        """
+
+        def steady_part(costs: jax.Array) -> jax.Array:
+            here, change = costs[:2], jnp.abs(costs[2:] - costs[:2])
+            return jnp.where((change < here / 2) & (change[0] > 4 * self.eps * here[0]), here, 0)
 
         def costs(x: jax.Array) -> list[jax.Array]:
-            points = jnp.stack([x, self.box.clip(x + nudge), self.origin])
-            return [parts(c[0], c[1], c[2]) for c in jax.vmap(self._costs)(points)]  # `*c` would not be chunked
+            nudged = [self.box.clip(x + nudge * self.typical(x)), self.box.clip(self.origin * (1 + jnp.abs(nudge)))]
+            return list(map(steady_part, jax.vmap(self._costs)(jnp.stack([x, self.origin, *nudged]))))
 
         steady, at_origin = _sum_rows(costs, x)
         return steady, at_origin

@@ -15,8 +15,8 @@ Y = 3 * np.exp(-2 * T) + np.exp(-0.2 * T) + 0.1 * NOISE
 LEFT, RIGHT = np.random.default_rng(0).integers(0, 5, (2, 30))
 
 
-def by_minimize(residuals, start):
-    return jl.minimize(lambda p: jnp.sum(residuals(p) ** 2), start)
+def by_minimize(residuals, start, **options):
+    return jl.minimize(lambda p: jnp.sum(residuals(p) ** 2), start, **options)
 
 
 both = pytest.mark.parametrize("solve", [jl.least_squares, by_minimize])
@@ -41,6 +41,23 @@ def test_no_success_in_rounding_noise(solve, residuals, extra):
     for height, rate, gap in rng.uniform([0.3, -7, -9], [3, -2, -3], (30, 3)):
         result = solve(residuals, [-height, rate, height, rate * (1 + 10**gap), *extra])
         assert not result.success or referee.is_local_minimum(result.x)
+
+
+@both
+def test_no_success_in_rounding_noise_where_a_bound_excludes_zero(solve):
+    def residuals(p):
+        return decays(p, T / 2 + 5) - Y
+
+    bounds, referee = jl.Bounds([-np.inf, -np.inf, 1e-3, -np.inf], np.inf), Referee(residuals, 0, 0)
+    for height, rate, gap in np.random.default_rng(1).uniform([0.3, -7, -9], [3, -4, -3], (30, 3)):
+        result = solve(residuals, [-height, rate, height, rate * (1 + 10**gap)], bounds=bounds)
+        assert not result.success or referee.is_local_minimum(result.x)
+
+
+@both
+def test_terms_that_cancel_in_a_corner_of_the_bounds_are_a_success(solve):
+    for start in [0.1, 0.3], [0.11, 0.3], [1.1, 2.3]:
+        assert solve(lambda p: 3 * p[0] - p[1], start, bounds=jl.Bounds([0.1, 0.3], np.inf)).success, start
 
 
 @both
