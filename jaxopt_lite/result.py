@@ -46,6 +46,7 @@ class Result(Outcome):
     nfev: jax.Array
     history: History | None = None
     state: Any = None
+    _bounds: tuple[Any, Any] | None = None  # the lower and upper limits of the flattened `x`, for `uncertainty`
 
     def __repr__(self) -> str:
         return str(self._report()) if is_readable(self) else f"Result(x={self.x!r}, status={self.status!r})"

@@ -1,6 +1,7 @@
 """The deterministic solvers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -36,7 +37,7 @@ def minimize(
     bounds: Any = None,
     tol: float | None = None,
     maxiter: int | None = None,
-    jac: str = "auto",
+    jac: str | bool | None = "auto",
     history: bool = False,
     progress: bool = False,
     callback: Callable[[Result], Any] | None = None,
@@ -51,7 +52,8 @@ def minimize(
         bounds: A `Bounds`, or a `(low, high)` pair for each parameter. A start outside is moved onto them.
         tol: The relative accuracy to reach: 1e-8 in float64 and 1e-5 in float32. 0 runs all of `maxiter`.
         maxiter: The most iterations to make: 1,000 for Newton, and otherwise 10,000.
-        jac: How to differentiate: `"auto"`, `"forward"`, `"reverse"` or `"finite"`.
+        jac: How to differentiate: `"auto"`, `"forward"`, `"reverse"` or `"finite"`. SciPy's `"2-point"`,
+            `"3-point"`, `"cs"`, None and False mean `"auto"`, which is exact where it can be.
         history: Whether to record each iterate and its cost in `result.history`.
         progress: Whether to show a progress bar. It needs tqdm.
         callback: Called with the result so far after each iteration. A true return value stops the solve.
@@ -63,9 +65,9 @@ def minimize(
         True [1. 1.]
     """
     x0 = as_start(x0)
-    problem = Objective(stage(call_cost, x0, fun, *as_args(args)), x0, as_box(bounds, x0, pairs=True), jac)
+    problem = Objective(stage(call_cost, x0, fun, *as_args(args)), x0, as_box(bounds, x0, pairs=True), as_mode(jac))
     method = Transformation.of(method, problem) if is_transformation(method) else resolve(method, Descent)
-    return solve(problem, method, _result, Controls(tol, maxiter, history, progress, callback))
+    return solve(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
 
 
 def least_squares(
@@ -79,7 +81,7 @@ def least_squares(
     f_scale: float = 1.0,
     tol: float | None = None,
     maxiter: int | None = None,
-    jac: str = "auto",
+    jac: str | bool | None = "auto",
     history: bool = False,
     progress: bool = False,
     callback: Callable[[Result], Any] | None = None,
@@ -106,8 +108,9 @@ def least_squares(
     x0 = as_start(x0)
     box = as_box(bounds, x0, pairs=False)
     require_inside(box, x0, "x0")
-    problem = Residuals(stage(call_residuals, x0, fun, *as_args(args)), x0, box, jac, as_loss(loss, f_scale))
-    return solve(problem, resolve(method, TrustRegion), _result, Controls(tol, maxiter, history, progress, callback))
+    problem = Residuals(stage(call_residuals, x0, fun, *as_args(args)), x0, box, as_mode(jac), as_loss(loss, f_scale))
+    method = resolve(method, TrustRegion)
+    return solve(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
 
 
 def root(
@@ -119,7 +122,7 @@ def root(
     bracket: Any = None,
     tol: float | None = None,
     maxiter: int | None = None,
-    jac: str = "auto",
+    jac: str | bool | None = "auto",
     history: bool = False,
     progress: bool = False,
     callback: Callable[[Result], Any] | None = None,
@@ -148,14 +151,19 @@ def root(
     elif x0 is None:
         raise ValueError("root needs a start x0 or, for one unknown, bracket=(a, b).")
     x0 = as_start(x0)
-    problem = Equations(stage(call_residuals, x0, fun, *as_args(args)), x0, Box(), jac, None)
+    problem = Equations(stage(call_residuals, x0, fun, *as_args(args)), x0, Box(), as_mode(jac), None)
     if bracket is not None and problem.size != 1:
         raise ValueError(f"fun gives {problem.size} equations, but a bracket serves only one. Give x0 in its place.")
-    return solve(problem, method, _result, Controls(tol, maxiter, history, progress, callback))
+    return solve(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
 
 
-def _result(solution: Solution) -> Result:
-    return Result(*solution)
+def as_mode(jac: Any) -> Any:
+    """SciPy's ways to say that the caller has no derivative to offer all ask for the best that we can find."""
+    return "auto" if jac is None or jac is False or (type(jac) is str and jac in ("2-point", "3-point", "cs")) else jac
+
+
+def _result(box: Box, solution: Solution) -> Result:
+    return Result(*solution, None, tuple(box) if box.bounded else None)
 
 
 def call_cost(x: Any, fun: Callable[..., Any], *args: Any) -> jax.Array:

@@ -1,7 +1,9 @@
 import jax
 import numpy as np
+import pytest
 
 import jaxopt_lite as jl
+from tests.cases import LINE_X, LINE_Y, bowl, line, line_residuals
 
 
 def result(x, status=jl.Status.CONVERGED):
@@ -41,3 +43,14 @@ def test_a_result_without_numbers_still_prints():
     for text in *seen, repr(shapes), repr(jax.tree.map(lambda _: None, solved)), repr(jax.tree.map(np.shape, solved)):
         assert text.startswith("Result(x=")
     assert shapes._repr_html_() is None
+
+
+@pytest.mark.parametrize("jac", ["2-point", "3-point", "cs", None, False])
+def test_scipys_names_for_derivatives_give_the_exact_ones(jac):
+    for solve in (
+        lambda **options: jl.minimize(bowl, [4, 4], **options).x,
+        lambda **options: jl.least_squares(line_residuals, [1, 1], **options).x,
+        lambda **options: jl.root(lambda x: x**2 - 2, 1, **options).x,
+        lambda **options: jl.curve_fit(line, LINE_X, LINE_Y, **options).cov,
+    ):
+        np.testing.assert_array_equal(solve(jac=jac), solve())

@@ -25,6 +25,7 @@ from jaxopt_lite.inputs import require_aligned
 from jaxopt_lite.methods import resolve
 from jaxopt_lite.methods.trust_region import TrustRegion
 from jaxopt_lite.problems.losses import as_loss
+from jaxopt_lite.solve import as_mode
 
 
 def curve_fit(
@@ -45,7 +46,7 @@ def curve_fit(
     method: Any = "lm",
     tol: float | None = None,
     maxiter: int | None = None,
-    jac: str = "auto",
+    jac: str | bool | None = "auto",
     history: bool = False,
     progress: bool = False,
     callback: Callable[[Fit], Any] | None = None,
@@ -101,7 +102,7 @@ def curve_fit(
     _check_output(model.output, observations.values, poisson)
 
     known_scale = poisson or (bool(absolute_sigma) and robust is None)
-    problem = Curve(model, start, box, jac or "auto", robust, observations, poisson, known_scale)
+    problem = Curve(model, start, box, as_mode(jac), robust, observations, poisson, known_scale)
     controls = Controls(tol, maxiter, history, progress, callback)
     kind = "robust" if robust else noise
     design = Design(names, free, CurveModel(f, labels), kind, sigma is not None, known_scale)
