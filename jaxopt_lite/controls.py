@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxopt_lite.engine.driver import run_in_slices, run_whole
 from jaxopt_lite.engine.loop import Job, Method, Solution
+from jaxopt_lite.engine.settings import callers_modes, standard_modes
 from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.extras import import_extra
 from jaxopt_lite.inputs import as_count, as_tolerance
@@ -33,6 +34,7 @@ class Controls(NamedTuple):
     callback: Callable[[Any], Any] | None
 
 
+@standard_modes
 def solve(problem: Problem, method: Method, present: Callable[[Solution], Presented], controls: Controls) -> Presented:
     """Run a method on a problem. `present` turns a solution into what the user gets."""
     job, tol, maxiter = _job(problem, method, controls)
@@ -47,9 +49,9 @@ def solve(problem: Problem, method: Method, present: Callable[[Solution], Presen
     else:
         with progress_bar(maxiter, controls.progress) as bar:
 
-            def observe(solution: Solution) -> Any:
+            def observe(solution: Solution) -> bool:
                 bar(int(solution.nit), float(solution.cost))
-                return callback is not None and callback(present(_trimmed(solution)))
+                return callback is not None and asks_to_stop(callback, present(_trimmed(solution)))
 
             solution, status = run_in_slices(job, tol, maxiter, observe, each_iteration=callback is not None)
     if status > Status.COMPLETED and status != Status.STOPPED:
@@ -57,6 +59,7 @@ def solve(problem: Problem, method: Method, present: Callable[[Solution], Presen
     return present(_trimmed(solution))
 
 
+@standard_modes
 def solve_quietly(problem: Problem, method: Method, controls: Controls) -> Solution:
     """With `tol` and `maxiter` alone, and no warning."""
     job, tol, maxiter = _job(problem, method, controls._replace(history=False))
@@ -76,6 +79,16 @@ def _job(problem: Problem, method: Method, controls: Controls) -> tuple[Job, Any
     return Job(problem, method, _history_rows(problem, maxiter) if controls.history else 0), tol, maxiter
 
 
+def asks_to_stop(callback: Callable[[Any], Any], so_far: Any) -> bool:
+    """Call a user's callback. It ends the job by returning a true value or, as in SciPy, by raising `StopIteration`."""
+    try:
+        with callers_modes():
+            answer = callback(so_far)
+    except StopIteration:
+        return True
+    return bool(answer)
+
+
 @contextlib.contextmanager
 def progress_bar(total: int, shown: bool, unit: str | None = None) -> Iterator[Callable[..., None]]:
     """Yields the function to call with the count so far, and any cost.
@@ -93,7 +106,9 @@ def progress_bar(total: int, shown: bool, unit: str | None = None) -> Iterator[C
 
         yield show
         if unit is None:
-            bar.total = bar.n
+            count, started = bar.n, bar.start_t
+            bar.reset(total=count)  # a notebook's widget takes a new total in no other way
+            bar.n, bar.start_t = count, started
 
 
 def warn(message: str) -> None:

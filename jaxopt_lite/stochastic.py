@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lite.controls import progress_bar, require_history_room, warn
+from jaxopt_lite.controls import asks_to_stop, progress_bar, require_history_room, warn
 from jaxopt_lite.engine.epochs import Batches
+from jaxopt_lite.engine.settings import standard_modes
 from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.inputs import as_count, as_rows, as_start, widened
 from jaxopt_lite.layout import require_same_layout
@@ -21,6 +22,7 @@ from jaxopt_lite.result import History, Result
 from jaxopt_lite.status import Status
 
 
+@standard_modes
 def minimize_stochastic(
     fun: Callable[..., Any],
     x0: Any,
@@ -52,7 +54,7 @@ def minimize_stochastic(
         history: Whether to record the parameters after each epoch, and the mean loss of its batches.
         progress: Whether to show a progress bar. It needs tqdm.
         callback: Called after each epoch with the result so far, whose `cost` is the mean loss of the epoch's
-            batches. A true return value stops the run.
+            batches. A true return value stops the run, and so does raising `StopIteration`.
 
     Returns:
         A result whose `cost` is the mean loss over all the data at `x`. `nit` counts epochs and `nfev` batches.
@@ -87,9 +89,9 @@ def minimize_stochastic(
         path = [tuple(jax.device_get(resume.history))] if resume and resume.history else [_row(x, mean_loss())]
 
     def result(cost: float, status: Status, record: History | None = None) -> Result:
-        fields = np.array(cost, steps[batches.batch_size].loss.output.dtype), np.int32(status), np.int32(epoch), record
-        value, code, nit, record = jax.device_put(fields)
-        return Result(x, value, value, code, nit, training.steps, record, training)
+        value = np.array(cost, steps[batches.batch_size].loss.output.dtype)
+        found = Result(x, value, value, np.int32(status), np.int32(epoch), training.steps, record, training)  # type: ignore[arg-type]
+        return jax.device_put(found, may_alias=False)  # each array its own, so that the caller may donate it
 
     status, lowest = Status.COMPLETED, (math.inf, x, training)
     with progress_bar(epochs, progress, "epoch") as bar:
@@ -104,7 +106,7 @@ def minimize_stochastic(
             if path:
                 path.append(_row(x, loss))
             bar(done + 1, loss)
-            if callback is not None and callback(result(loss, Status.RUNNING)):
+            if callback is not None and asks_to_stop(callback, result(loss, Status.RUNNING)):
                 status = Status.STOPPED
                 break
 

@@ -6,6 +6,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -48,6 +49,43 @@ def test_slices_change_no_bit():
 def test_a_callback_stops_the_solve():
     fit = jl.curve_fit(growth, YEARS, POPULATION, callback=lambda fit: fit.nit == 3)
     assert (fit.status, fit.nit, fit.success) == (jl.Status.STOPPED, 3, False)
+
+
+JOBS = {
+    "minimize": lambda **controls: jl.minimize(rosenbrock, [-1.2, 1], **controls),
+    "curve_fit": lambda **controls: jl.curve_fit(growth, YEARS, POPULATION, **controls),
+    "stochastic": lambda **controls: jl.minimize_stochastic(
+        lambda x, rows: jnp.mean((rows - x) ** 2), 0, np.arange(4.0), method=optax.sgd(0.1), epochs=5, **controls
+    ),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_stop_iteration_stops_the_solve(job):
+    allowance = iter([False, False])
+    result = JOBS[job](callback=lambda _: next(allowance))
+    assert (result.status, result.nit) == (jl.Status.STOPPED, 3)
+
+
+@pytest.mark.parametrize("controls", [{}, {"callback": lambda _: True}])
+@pytest.mark.parametrize("job", JOBS)
+def test_donating_a_result_leaves_others_whole(job, controls):
+    given, kept = JOBS[job](**controls), JOBS[job](**controls)
+    copy = jax.jit(lambda result: jax.tree.map(jnp.copy, result), donate_argnums=0)(given)
+    assert given.status.is_deleted()
+    jax.tree.map(assert_array_equal, kept, copy)
+
+
+def test_the_bar_of_a_notebook_fills(monkeypatch):
+    pytest.importorskip("ipywidgets")
+    from tqdm import auto, notebook
+
+    shown = []
+    monkeypatch.setattr(notebook, "_display" if hasattr(notebook, "_display") else "display", shown.append)
+    monkeypatch.setattr(auto, "tqdm", notebook.tqdm)
+    result = jl.minimize(rosenbrock, [-1.2, 1], progress=True)
+    bar = shown[0].children[1]
+    assert (bar.value, bar.max, bar.bar_style) == (result.nit, result.nit, "success")
 
 
 def test_progress_shows_a_bar(capsys):

@@ -7,13 +7,30 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.extend.backend import backends
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 _ALIGNMENT = 64  # bytes, with which a CPU device reads NumPy's memory in place
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    """Whether work goes to a CPU now. Inside `beside`, the data decides."""
+    device = jax.default_device.value or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu"
+
+
+def beside(data: Any) -> contextlib.AbstractContextManager[Any]:
+    """A context whose default device is of the kind that some array in `data` is committed to, since JAX runs there."""
+    for leaf in jax.tree.leaves(data):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
+            device = leaf.addressable_shards[0].device
+            if (device.platform == "cpu") != on_cpu():
+                return jax.default_device(device)
+    return contextlib.nullcontext()
+
+
+def has_accelerator() -> bool:
+    return jax.default_backend() != "cpu" or len(backends()) > 1
 
 
 def outermost_jit(function: Callable[..., Any], **options: Any) -> Any:
@@ -37,7 +54,7 @@ def on_device(leaf: Any) -> Any:
 
 def full_precision() -> Any:
     """A context in which a GPU does not round the user's float32 products to TF32, unless the user asked for that."""
-    chosen = on_cpu() or jax.default_matmul_precision.value is not None
+    chosen = not has_accelerator() or jax.default_matmul_precision.value is not None
     return contextlib.nullcontext() if chosen else jax.default_matmul_precision("highest")
 
 

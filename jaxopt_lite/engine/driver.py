@@ -3,7 +3,6 @@
 The iteration at which a slice pauses is an argument, so slicing changes no bit and compiles nothing more.
 """
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +20,7 @@ from jaxopt_lite.engine.implicit import differentiable
 from jaxopt_lite.engine.loop import Job, Limits, Loop, Solution
 from jaxopt_lite.engine.pacing import SLICE_SECONDS, steps_per_slice
 from jaxopt_lite.engine.packing import Packing
+from jaxopt_lite.engine.settings import cache
 from jaxopt_lite.status import ON_KINK, RETRY, Status
 
 _FIRST_SLICE = 256  # iterations at most: new data may make them slower than they were last time
@@ -33,7 +33,7 @@ Observer = Callable[[Solution], Any]
 def run_whole(job: Job, tol: Any, maxiter: Any, solution_change: Callable[..., jax.Array]) -> Solution:
     """Solve a job as one traceable computation, with derivatives as `differentiable` gives them."""
     leaves, tree = jax.tree.flatten(job)
-    return _solver(tree).whole(leaves, tol, maxiter, solution_change)
+    return _solver(tree, on_cpu()).whole(leaves, tol, maxiter, solution_change)
 
 
 def run_in_slices(
@@ -43,21 +43,20 @@ def run_in_slices(
     earlier, nit = None, 0
     while True:
         leaves, tree = jax.tree.flatten(job)
-        solver, leaves = _solver(tree), list(map(on_device, leaves))
+        solver, leaves = _solver(tree, on_cpu()), list(map(on_device, leaves))
         carry, fresh, status = solver.blank(leaves, earlier), True, _RUNNING
         steps = min(solver.pace, _FIRST_SLICE)
         while status == _RUNNING:
             controls = _controls(tol, maxiter, min(nit + (1 if each_iteration else steps), maxiter), fresh)
             started = time.perf_counter()
-            carry, x, details, cost, history = solver.slice(leaves, *carry, earlier, *controls)
-            status, done, nfev = map(int, np.asarray(carry[0][0])[:3].tolist())
-            status = 0 if status == ON_KINK else status
+            carry, *fields = solver.slice(leaves, *carry, earlier, controls)
+            status, done = map(int, np.asarray(carry[0][0])[:2].tolist())
             seconds = agreed(time.perf_counter() - started, carry[0][0])
             if status in (_RUNNING, RETRY) or seconds > SLICE_SECONDS:
                 steps = solver.pace = steps_per_slice(done - nit, seconds)
-            solution, nit = Solution(x, details, cost, _integer(status), _integer(done), _integer(nfev), history), done
+            solution, nit = Solution(*fields), done
             if observer is not None and status != RETRY and observer(solution) and status == _RUNNING:
-                return solution._replace(status=_integer(Status.STOPPED)), Status.STOPPED
+                return solution._replace(status=jax.device_put(np.int32(Status.STOPPED))), Status.STOPPED
             fresh = False
         careful = job.careful() if status == RETRY else None
         if careful is None:
@@ -65,22 +64,16 @@ def run_in_slices(
         job, earlier, nit = careful, solver.unpack(*carry), nit - 1  # its first step repeats the last iteration
 
 
-@functools.lru_cache(maxsize=64)
-def _controls(tol: float, maxiter: int, pause: int, fresh: bool) -> tuple[jax.Array, ...]:
-    """On the device, where passing them costs a fifth of what a NumPy scalar does."""
-    return jax.device_put((np.float32(tol), np.int32(maxiter), np.int32(pause), np.True_, np.bool_(fresh)))
+@cache(64)
+def _controls(tol: float, maxiter: int, pause: int, fresh: bool) -> jax.Array:
+    """As one array on the device, where passing them costs a fifth of what a NumPy scalar does."""
+    return jax.device_put(np.array([np.float32(tol).view(np.int32), maxiter, pause, True, fresh], np.int32))
 
 
-def _integer(value: int) -> jax.Array:
-    """A count on the device. Sharing one costs a tenth of what returning it from a compiled call does."""
-    if _shared_integer(value).is_deleted():  # someone donated a result
-        _shared_integer.cache_clear()
-    return _shared_integer(value)
-
-
-@functools.lru_cache(maxsize=1024)
-def _shared_integer(value: int) -> jax.Array:
-    return jax.device_put(np.int32(value))
+def _limits(controls: jax.Array) -> tuple[Limits, jax.Array]:
+    """The inverse of `_controls`. The last is whether the slice is the first."""
+    tol, maxiter, pause, true, fresh = controls
+    return Limits(lax.bitcast_convert_type(tol, np.float32), maxiter, pause, true == 1), fresh == 1
 
 
 def _never_run(shapes: Any) -> Any:
@@ -96,13 +89,13 @@ def _never_run(shapes: Any) -> Any:
 
 
 class _Solver:
-    """The compiled forms of all the jobs that differ only in their data."""
+    """The compiled forms of all the jobs that differ only in their data, on a CPU or off it."""
 
     # Known once `blank` has seen a job. The first packs the loop, and the second the counts and that, between slices.
     packing: Packing
     boundary: Packing
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, cpu: bool) -> None:
         self.pace = 1  # iterations that fill a slice, as last measured
 
         def whole(leaves: list[Any], tol: Any, maxiter: Any, solution_change: Callable[..., jax.Array]) -> Solution:
@@ -115,8 +108,8 @@ class _Solver:
         def begin(leaves: list[Any], earlier: Loop | None, limits: Limits) -> Loop:
             return tree.unflatten(leaves).begin(limits, earlier)
 
-        def run_slice(leaves: list[Any], small: Any, large: Any, earlier: Loop | None, *controls: jax.Array) -> Any:
-            job, packing, limits, fresh = tree.unflatten(leaves), self.packing, Limits(*controls[:4]), controls[4]
+        def run_slice(leaves: list[Any], small: Any, large: Any, earlier: Loop | None, controls: jax.Array) -> Any:
+            job, packing, (limits, fresh) = tree.unflatten(leaves), self.packing, _limits(controls)
             carry = small + large
             carry = lax.cond(
                 fresh, lambda: packing.pack(self.begin(leaves, earlier, limits)), lambda: self.boundary.unpack(carry)[1]
@@ -124,8 +117,10 @@ class _Solver:
             carry = job.advance(carry, limits, packing)
 
             def finish() -> Any:
-                x, details, cost, *counts, history = job.finish(limits, packing.unpack(carry))
-                return self.boundary.pack((jnp.stack(counts), carry))[: self.boundary.small], x, details, cost, history
+                solution = job.finish(limits, packing.unpack(carry))
+                status = jnp.where(solution.status == ON_KINK, jnp.int32(Status.CONVERGED), solution.status)
+                small = self.boundary.pack((jnp.stack([status, solution.nit]), carry))[: self.boundary.small]
+                return small, *solution._replace(status=status)
 
             small, *solution = apart(limits.opaque, finish, _never_run)
             return (small, carry[packing.small :]), *solution
@@ -138,10 +133,11 @@ class _Solver:
     def blank(self, leaves: list[Any], earlier: Loop | None) -> tuple[list[Any], list[Any]]:
         """A loop state for the first slice to overwrite."""
         if not hasattr(self, "boundary"):
-            self.packing = Packing(self.begin.eval_shape(leaves, earlier, Limits(*_controls(0, 0, 0, True)[:4])))
-            self.boundary = Packing((np.zeros(3, np.int32), self.packing.buffers), fused=False)
+            limits, _ = jax.eval_shape(_limits, _controls(0, 0, 0, True))
+            self.packing = Packing(self.begin.eval_shape(leaves, earlier, limits))
+            self.boundary = Packing((np.zeros(2, np.int32), self.packing.buffers), fused=False)
         return self.boundary.blank()
 
 
 # A compiled solver takes up to 500 memory mappings, and Linux allows a process 65,530.
-_solver = functools.lru_cache(maxsize=48)(_Solver)
+_solver = cache(48)(_Solver)

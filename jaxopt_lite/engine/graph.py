@@ -209,5 +209,5 @@ def try_trace(function: Callable[..., Any], *inputs: Any) -> Any:
     """The jaxpr of a derivative, or None if JAX has no rule for some part of it."""
     try:
         return jax.make_jaxpr(function)(*inputs)
-    except (TypeError, ValueError, NotImplementedError):
+    except Exception:  # a library refuses a derivative with an error of its own choosing
         return None

@@ -9,6 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.engine.loop import Problem, Solution
+from jaxopt_lite.engine.settings import standard_modes
 from jaxopt_lite.status import ON_KINK, Status
 
 
@@ -51,6 +52,7 @@ def _with_tangent(rule: Callable[[Any, Any, Any], Any], value: Any, inputs: Any)
     def attached(value: Any, inputs: Any) -> Any:
         return value
 
+    @standard_modes
     def jvp(primals: Any, tangents: Any) -> Any:
         value = attached(*primals)
         return value, rule(value, primals[1], tangents[1])

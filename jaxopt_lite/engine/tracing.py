@@ -18,6 +18,7 @@ from jax.extend import core
 from jaxopt_lite.engine.control import STATIC
 from jaxopt_lite.engine.fingerprint import fingerprint
 from jaxopt_lite.engine.graph import Graph, lift
+from jaxopt_lite.engine.settings import cache, settings_key
 from jaxopt_lite.engine.untraceable import TRACER_ERRORS, explain
 
 _EVERYDAY = frozenset(
@@ -113,7 +114,7 @@ def _stage(caller: Callable[..., Any], arguments: Any, bound: Any, flat: bool) -
             described.append(fingerprint(leaf))
     count = 1 if type(arguments) is np.ndarray else len(jax.tree.leaves(arguments))
     provable = None not in described and _is_plain(tree)
-    known = _memo(caller, tree, _settings(), *described) if provable else []
+    known = _memo(caller, tree, settings_key(), *described) if provable else []
     if not known or (flat and any(fingerprint(function) != then for function, then in known[0].functions)):
         try:
             trace = _trace(caller, tree, leaves, [_is_data(leaf) for leaf in leaves], flat)
@@ -144,11 +145,6 @@ def _read_only(leaf: Any) -> Any:
     return np.broadcast_to(leaf, leaf.shape) if isinstance(leaf, np.ndarray) else leaf
 
 
-def _settings() -> Hashable:
-    """The JAX options that change what a function traces to."""
-    return jax.enable_x64.value, jax.default_matmul_precision.value
-
-
 @functools.lru_cache(maxsize=256)
 def _is_plain(tree: Any) -> bool:
     """Whether a pytree is made of containers alone. A user's class has methods, which may read globals."""
@@ -156,7 +152,7 @@ def _is_plain(tree: Any) -> bool:
     return node is None or (node[0] in (tuple, list, dict, type(None)) and all(map(_is_plain, tree.children())))
 
 
-@functools.lru_cache(maxsize=256)
+@cache(256)
 def _memo(*key: Hashable) -> list[_Trace]:
     """The place for the trace of a function that is provably unchanged: empty until it is first traced."""
     return []
@@ -180,5 +176,6 @@ def _trace(caller: Callable[..., Any], tree: Any, leaves: Sequence[Any], traced:
     dtypes = [leaf.dtype for leaf in (*leaves[: tree.children()[0].num_leaves], *jax.tree.leaves(output))]
     dtypes = [jax.dtypes.canonicalize_dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
     eps = max((float(jnp.finfo(dtype).eps) for dtype in dtypes), default=0.0)
-    key = graph.key(), tree.children()[0], jax.tree.structure(output), _settings()
+    # Other settings either show in the graph or act when it is compiled, and `jit` follows those.
+    key = graph.key(), tree.children()[0], jax.tree.structure(output), jax.enable_x64.value
     return _Trace(_structures.setdefault(key, Structure(graph, output, eps)), constants, output_tree, [])

@@ -9,7 +9,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxopt_lite as jl
-from jaxopt_lite.engine import driver
 
 T = np.linspace(0, 2, 9, dtype=np.float32)
 START = np.ones(2, np.float32)
@@ -38,9 +37,9 @@ def test_the_example_gives_one_answer_on_one_process_or_two(python):
 def gpu_choices(monkeypatch):
     """The library's choices for a GPU, whatever runs them."""
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    driver._solver.cache_clear()
+    jax.clear_caches()
     yield
-    driver._solver.cache_clear()
+    jax.clear_caches()
 
 
 def decay(t, a, k):
