@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_lite.problems.box import Box
 from jaxopt_lite.problems.linear_algebra import gram, identity, nonzero
 from jaxopt_lite.problems.linearization import Gram, Linearization, Triangle
 from jaxopt_lite.problems.residuals import Residuals
@@ -23,22 +24,28 @@ def require_room(count: int, caller: str) -> None:
 
 
 class Factor(NamedTuple):
-    """The first `rank` rows are a root of the covariance; the others are directions that the data leaves open."""
+    """The first `rank` rows are a root of the covariance; the others are directions that the data leaves open.
+
+    A held parameter counts in the rank, and its column is zero.
+    """
 
     rows: jax.Array
     rank: Any
     undetermined: Any  # the parameters that have a part in those directions
 
     @classmethod
-    def of(cls, model: Linearization, root: jax.Array | None = None) -> "Factor":
-        """For (JᵀJ)⁻¹. `root` is that of the model's undamped inverse, if it is at hand."""
+    def of(cls, model: Linearization, root: jax.Array | None = None, free: Any = None) -> "Factor":
+        """For (JᵀJ)⁻¹ over the `free` parameters, or all. `root` is that of the model's inverse, if it is at hand."""
         columns = model.lengths[:-1]
-        everything = np.ones(len(columns), bool)
+        if free is None:
+            free = np.ones(len(columns), bool)
+        else:
+            columns = jnp.where(free, columns, 1)
         if root is None or isinstance(model, Triangle):
-            root = model.invert(everything, jnp.zeros_like(columns)).root
+            root = model.invert(free, jnp.zeros_like(columns)).root
         if isinstance(model, Gram):  # which is accepted only at full rank
-            return cls(root / columns, len(columns), ~everything)
-        return cls.with_null_space(root, model.null_space(everything), nonzero(columns))
+            return cls(root / columns, len(columns), np.zeros(len(columns), bool))
+        return cls.with_null_space(root, model.null_space(free), nonzero(columns))
 
     @classmethod
     def with_null_space(cls, root: jax.Array, null: jax.Array, scale: jax.Array) -> "Factor":
@@ -71,6 +78,17 @@ class Errors(NamedTuple):
     deviation: jax.Array  # of one weighted residual
     rss: jax.Array
     dof: jax.Array
+    free: jax.Array | None = None  # false for a parameter that equal bounds hold
+
+
+def unheld(box: Box) -> jax.Array | None:
+    """Which parameters have room between their bounds; None without bounds."""
+    return box.lower < box.upper if box.bounded else None
+
+
+def bounds_met(box: Box, x: jax.Array) -> jax.Array | None:
+    """How many of its bounds each parameter is on, which is both if it is held; None without bounds."""
+    return jnp.int8(x <= box.lower) + jnp.int8(x >= box.upper) if box.bounded else None
 
 
 def least_squares_errors(
@@ -85,14 +103,15 @@ def least_squares_errors(
     else:
         plain, root = replace(problem, loss=None), None
         model = Gram.of(plain.gram(x), x.size) if differentiable else plain.form.of(plain.reduce(x), x.size)
-    factor, length = Factor.of(model, root), model.lengths[-1]
+    free = unheld(problem.box)
+    factor, length = Factor.of(model, root, free), model.lengths[-1]
     observations = jnp.asarray(observations, x.dtype)
-    dof = observations - factor.rank
+    dof = observations - factor.rank + (0 if free is None else jnp.sum(~free, dtype=x.dtype))
     if problem.loss is not None:
         deviation = _robust_deviation(problem, x, observations, dof)
     else:
         deviation = jnp.ones_like(length) if absolute else length / jnp.sqrt(dof)
-    return Errors(factor, deviation, length**2, dof)
+    return Errors(factor, deviation, length**2, dof, free)
 
 
 def _robust_deviation(problem: Residuals, x: jax.Array, observations: jax.Array, dof: jax.Array) -> jax.Array:

@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxopt_lite.engine.control import STATIC
-from jaxopt_lite.fitting.covariance import least_squares_errors
+from jaxopt_lite.fitting.covariance import bounds_met, least_squares_errors, unheld
 from jaxopt_lite.fitting.observations import Observations
 from jaxopt_lite.fitting.statistics import Statistics
 from jaxopt_lite.problems.losses import Penalty
@@ -50,11 +49,11 @@ class Curve(Residuals):
         if self.is_careful or not self.box.bounded:
             return status
         # The covariance takes in the parameters on bounds too, which the method has left out.
-        sound = state.model.invert(np.ones(x.size, bool), jnp.zeros_like(x)).is_accurate(self.eps)
+        sound = state.model.invert(unheld(self.box), jnp.zeros_like(x)).is_accurate(self.eps)
         return jnp.where((status <= Status.COMPLETED) & ~sound, RETRY, status)
 
     def describe(self, x: jax.Array, state: Any, failed: jax.Array) -> tuple[jax.Array, Statistics, jax.Array | None]:
-        """The covariance, the other statistics, and which parameters are on a bound."""
+        """The covariance, the other statistics, and how many bounds each parameter is on."""
         tss, count = self.observations.totals(self.poisson)
         problem = replace(self, for_errors=True) if self.poisson else self
         errors = least_squares_errors(
@@ -62,4 +61,4 @@ class Curve(Residuals):
         )
         if self.poisson:
             errors = errors._replace(rss=errors.rss - self.observations.wall_deviance(x.dtype))
-        return *Statistics.of(errors, tss, count, failed), self.box.touches(x)
+        return *Statistics.of(errors, tss, count, failed), bounds_met(self.box, x)

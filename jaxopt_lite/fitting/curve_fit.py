@@ -21,7 +21,7 @@ from jaxopt_lite.fitting.observations import observe
 from jaxopt_lite.fitting.parameters import as_parameters, in_order
 from jaxopt_lite.fitting.scipy_options import translate
 from jaxopt_lite.fitting.starts import as_starts, best_start
-from jaxopt_lite.inputs import require_aligned
+from jaxopt_lite.inputs import as_floats, require_aligned
 from jaxopt_lite.methods import resolve
 from jaxopt_lite.methods.trust_region import TrustRegion
 from jaxopt_lite.problems.losses import as_loss
@@ -57,7 +57,8 @@ def curve_fit(
     Args:
         f: The model `f(xdata, a, b, ...)`, written with `jax.numpy`.
         xdata: The predictor. Several may be a tuple, the rows of an array, a dict or a DataFrame.
-        ydata: The measurements, real or complex, in the shape that `f` returns.
+        ydata: The measurements, real or complex, in the shape that `f` returns. One number stands for all, as 0
+            does where `f` returns misfits.
         p0: A start for each parameter, as a sequence or a dict by name; all ones by default. Its dtype sets the
             precision.
         sigma: The standard deviation of each measurement, one for all, or their covariance matrix. A point whose
@@ -97,8 +98,10 @@ def curve_fit(
 
     labels = labels_read(f, xdata, start, (values, free, False))
     xdata = map_predictors(read, xdata, labels)
-    observations = observe(ydata, sigma, x_gaps, omit, poisson)
     model = stage(call_model, start, f, xdata, (values, free, bool(x_gaps)) if values is not None or x_gaps else None)
+    if isinstance(ydata, int | float | complex) or getattr(ydata, "shape", None) == ():
+        ydata = as_floats(ydata, "ydata") + np.zeros(model.output.shape, model.output.dtype)
+    observations = observe(ydata, sigma, x_gaps, omit, poisson)
     _check_output(model.output, observations.values, poisson)
 
     known_scale = poisson or (bool(absolute_sigma) and robust is None)
@@ -116,13 +119,13 @@ def curve_fit(
 
 
 def _fit(design: Design, values: Any, solution: Solution) -> Fit:
-    params, (cov, statistics, on_bound), _, status, nit, nfev, history = solution
+    params, (cov, statistics, bounds_met), _, status, nit, nfev, history = solution
     if values is not None:
         params, cov = _with_fixed(values, params, cov, design.free)
         if history is not None:
             rows = jnp.broadcast_to(values, (len(history.x), len(values)))
             history = history._replace(x=rows.at[:, np.array(design.free)].set(history.x))
-    return Fit(params, cov, status, nit, nfev, history, on_bound, statistics, design)
+    return Fit(params, cov, status, nit, nfev, history, bounds_met, statistics, design)
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -67,7 +67,7 @@ class Fit(Outcome):
     nit: jax.Array
     nfev: jax.Array
     history: History | None
-    _on_bound: jax.Array | None
+    _bounds_met: jax.Array | None
     _statistics: Statistics
     _design: Design = field(metadata=STATIC)
 
@@ -88,14 +88,13 @@ class Fit(Outcome):
 
     @property
     def fixed(self) -> jax.Array:
-        """For each parameter, whether it was held fixed."""
-        return jnp.ones(self.params.shape, bool).at[..., self._free].set(False)
+        """For each parameter, whether it was held, by `fixed` or by equal bounds."""
+        return self._count_bounds() == 2
 
     @property
     def at_bound(self) -> jax.Array:
         """For each parameter, whether it ended on a bound. Its error is computed as if the bound were not there."""
-        nowhere = jnp.zeros(self.params.shape, bool)
-        return nowhere if self._on_bound is None else nowhere.at[..., self._free].set(self._on_bound)
+        return self._count_bounds() == 1
 
     @property
     def rss(self) -> jax.Array:
@@ -114,8 +113,8 @@ class Fit(Outcome):
 
     @property
     def r2(self) -> jax.Array:
-        """R²: the share of a constant's `rss` that the model removes."""
-        return 1 - self.rss / self._statistics.tss
+        """R²: the share of a constant's `rss` that the model removes. It is NaN if the data is constant."""
+        return jnp.where(self._statistics.tss > 0, 1 - self.rss / self._statistics.tss, jnp.nan)
 
     @property
     def tvalues(self) -> jax.Array:
@@ -263,6 +262,10 @@ class Fit(Outcome):
     def _t_dof(self) -> jax.Array:
         # With no degrees of freedom the errors are infinite, and so is the interval for any quantile.
         return jnp.where(self._design.known_scale, jnp.inf, jnp.maximum(self.dof, 1))
+
+    def _count_bounds(self) -> jax.Array:
+        met = 0 if self._bounds_met is None else self._bounds_met
+        return jnp.full(self.params.shape, 2, jnp.int8).at[..., self._free].set(met)
 
     def _quantile(self, level: float) -> jax.Array:
         return from_scipy(lambda stats, p, dof: stats.t.isf(p, dof), tail(level), self._t_dof).astype(self.cov.dtype)

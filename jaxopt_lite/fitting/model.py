@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxopt_lite.engine.devices import full_precision
 from jaxopt_lite.engine.tracing import stage
+from jaxopt_lite.fitting.stand_ins import across_gaps
 from jaxopt_lite.inputs import as_floats, join, require_aligned
 
 
@@ -158,6 +159,8 @@ def call_model(params: jax.Array, f: Callable[..., Any], xdata: Any, extras: Any
     and whether `xdata` has gaps.
     """
     values, free, has_gaps = extras or (None, (), False)
+    if has_gaps:
+        return across_gaps(lambda params: call_model(params, f, xdata, (values, free, False)), params)
     arguments = list(params if values is None else values)
     for place, value in zip(() if values is None else free, params, strict=False):
         arguments[place] = value
@@ -166,31 +169,19 @@ def call_model(params: jax.Array, f: Callable[..., Any], xdata: Any, extras: Any
     except TypeError:
         raise _wrong_count(len(arguments), _read_signature(f).names) from None
 
-    def evaluate(change: Callable[[Any], Any]) -> jax.Array:
-        def prepare(leaf: Any) -> Any:
-            is_float = isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)
-            return change(leaf.astype(jnp.result_type(leaf, params))) if is_float else leaf
+    def prepare(leaf: Any) -> Any:
+        is_float = isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+        return leaf.astype(jnp.result_type(leaf, params)) if is_float else leaf
 
-        x = (
-            _Columns(xdata, lambda label: prepare(xdata[label]))
-            if type(xdata) is OrderedDict
-            else jax.tree.map(prepare, xdata)
-        )
-        if type(x) is tuple and len({np.shape(predictor) for predictor in x}) == 1:
-            x = (np if all(isinstance(predictor, np.ndarray) for predictor in x) else jnp).stack(x)  # as in SciPy
-        with full_precision():
-            predicted = f(x, *arguments)
-        if predicted is None:
-            raise TypeError("f returned None. Add a return statement.")
-        return jnp.asarray(predicted)
-
-    if not has_gaps:
-        return evaluate(lambda x: x)
-    # NaN in x would spoil reverse-mode derivatives, so a stand-in fills each gap. No value may rest on one.
-    return jnp.where(jnp.isnan(evaluate(lambda x: x)), jnp.nan, evaluate(_fill_gaps))
-
-
-def _fill_gaps(x: Any) -> Any:
-    xp = np if isinstance(x, np.ndarray) else jnp
-    gaps = xp.isnan(x)
-    return xp.where(gaps, x.ravel()[xp.argmin(gaps)], x)
+    x = (
+        _Columns(xdata, lambda label: prepare(xdata[label]))
+        if type(xdata) is OrderedDict
+        else jax.tree.map(prepare, xdata)
+    )
+    if type(x) is tuple and len({np.shape(predictor) for predictor in x}) == 1:
+        x = (np if all(isinstance(predictor, np.ndarray) for predictor in x) else jnp).stack(x)  # as in SciPy
+    with full_precision():
+        predicted = f(x, *arguments)
+    if predicted is None:
+        raise TypeError("f returned None. Add a return statement.")
+    return jnp.asarray(predicted)

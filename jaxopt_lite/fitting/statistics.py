@@ -25,12 +25,14 @@ class Statistics:
     @classmethod
     def of(cls, errors: Errors, tss: Any, observations: Any, failed: Any) -> tuple[jax.Array, "Statistics"]:
         """The covariance, and the rest. A failed fit has NaN errors, and one with no freedom left infinite ones."""
-        factor, deviation, rss, dof = errors
+        factor, deviation, rss, dof, free = errors
         deviation = jnp.where(failed, jnp.nan, jnp.where(jnp.isnan(deviation), jnp.inf, deviation))
         scalars = [jnp.asarray(a, rss.dtype).reshape(1) for a in (rss, dof, tss, observations, deviation, factor.rank)]
         endless = jnp.isinf(deviation)
         cov = factor.scaled(deviation)._replace(undetermined=factor.undetermined | endless).covariance()
-        return jnp.where(failed, jnp.nan, cov), cls(jnp.concatenate([*scalars, factor.rows.ravel()]))
+        cov = jnp.where(failed, jnp.nan, cov)
+        cov = cov if free is None else jnp.where(free & free[:, None], cov, 0)
+        return cov, cls(jnp.concatenate([*scalars, factor.rows.ravel()]))
 
     rss = property(lambda self: self.packed[..., 0])
     dof = property(lambda self: self.packed[..., 1].astype(int))
@@ -56,6 +58,9 @@ class Statistics:
         It is finite for a quantity that the data determines, even where its parameters are undetermined.
         """
         root, null = self._rows()
+        unknown = jnp.any(jnp.isnan(root), axis=0)
+        root, gradient = jnp.where(unknown, 0, root), jnp.where(unknown & (gradient != 0), jnp.nan, gradient)
+        gradient = jnp.where(jnp.any(root + null != 0, axis=0) | unknown, gradient, 0)  # held, perhaps at a cusp
         open_ended = jnp.abs(gradient @ null.T) > negligible(null.dtype) * (jnp.abs(gradient) @ jnp.abs(null.T))
         spread = jnp.linalg.norm(jnp.matmul(gradient, root.T, precision="highest"), axis=-1)
         return self.deviation * jnp.where(jnp.any(open_ended, axis=-1), jnp.inf, spread)

@@ -12,17 +12,18 @@ from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.engine.implicit import differentiated_as
 from jaxopt_lite.engine.tracing import stage
-from jaxopt_lite.fitting.covariance import Errors, Factor, least_squares_errors, require_room
+from jaxopt_lite.fitting.covariance import Errors, Factor, bounds_met, least_squares_errors, require_room, unheld
 from jaxopt_lite.fitting.fit import Design, Fit
 from jaxopt_lite.fitting.statistics import Statistics
 from jaxopt_lite.inputs import as_args, is_traced
 from jaxopt_lite.problems.box import Box
+from jaxopt_lite.problems.derivatives import MODES
 from jaxopt_lite.problems.linear_algebra import cholesky_solve, identity, nonzero
 from jaxopt_lite.problems.losses import as_loss
 from jaxopt_lite.problems.objective import Objective
 from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.result import Result, names_of
-from jaxopt_lite.solve import call_cost, call_residuals
+from jaxopt_lite.solve import as_mode, call_cost, call_residuals
 from jaxopt_lite.status import Status, has_failed
 
 
@@ -35,17 +36,19 @@ def uncertainty(
     absolute_sigma: bool = False,
     loss: str = "linear",
     f_scale: float = 1.0,
+    jac: str | bool | None = "auto",
 ) -> Fit:
     """The errors of a solution, as a `Fit` whose parameters are named after their places in `result.x`.
 
     Args:
         fun: The function that was solved, with the same `args`.
-        result: What the solver returned.
+        result: What the solver returned. It holds the bounds, and a parameter with equal bounds counts as fixed.
         kind: `"residuals"` after `least_squares`, or `"nll"` after minimising a negative log-likelihood, summed over
             the observations. The covariance is then the inverse Hessian.
         absolute_sigma: Whether the residuals are already divided by their true standard deviations. If not, their
             common size is estimated.
         loss: The loss that `least_squares` was given, with its `f_scale`.
+        jac: How to differentiate, as for the solver.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -58,17 +61,19 @@ def uncertainty(
     """
     if kind not in ("residuals", "nll"):
         raise ValueError(f'kind={kind!r} is not one of "residuals" and "nll".')
+    if (mode := as_mode(jac)) not in MODES:
+        raise ValueError(f"jac={jac!r} is not one of {', '.join(map(repr, MODES))}. Give what the solver had.")
     if not isinstance(result, Result):
         raise TypeError(f"result is a {type(result).__name__}. Give what least_squares or minimize returned.")
     x, robust = result.x, as_loss(loss, f_scale)
-    layout = _Layout.of(x)
+    layout, box = _Layout.of(x), Box(*result._bounds or ())
     require_room(layout.size, "uncertainty")
     if kind == "nll":
-        problem = Objective(stage(call_cost, x, fun, *as_args(args)), x, Box(), "auto")
+        problem = Objective(stage(call_cost, x, fun, *as_args(args)), x, box, mode)
     else:
-        problem = Residuals(stage(call_residuals, x, fun, *as_args(args)), x, Box(), "auto", robust, is_careful=True)
+        problem = Residuals(stage(call_residuals, x, fun, *as_args(args)), x, box, mode, robust, is_careful=True)
     known_scale = kind == "nll" or (bool(absolute_sigma) and robust is None)
-    params, cov, statistics, status, mismatch = _assess(problem, result.status, result.cost, known_scale)
+    params, cov, statistics, status, met, mismatch = _assess(problem, result.status, result.cost, known_scale)
     if not is_traced(mismatch) and mismatch:
         raise ValueError(
             "result.cost is not the cost of fun at result.x. Give the same fun, args, loss and f_scale as the solver "
@@ -76,14 +81,14 @@ def uncertainty(
         )
     noise = "likelihood" if kind == "nll" else "robust" if robust else "gaussian"
     design = Design(layout.names, tuple(range(layout.size)), None, noise, False, known_scale, layout)
-    return Fit(params, cov, status, result.nit, result.nfev, None, None, statistics, design)
+    return Fit(params, cov, status, result.nit, result.nfev, None, met, statistics, design)
 
 
 @partial(jax.jit, static_argnums=3)
 def _assess(problem: Objective, status: jax.Array, cost: jax.Array, known_scale: bool) -> tuple[Any, ...]:
     def errors(inputs: tuple[Objective, jax.Array], differentiable: bool) -> tuple[jax.Array, Statistics, jax.Array]:
         problem, status = inputs
-        x, outcome = problem.start, status
+        x, outcome = ravel_pytree(problem.x0)[0], status
         if isinstance(problem, Residuals):
             count = problem.size
             found = least_squares_errors(problem, x, None, count, known_scale, differentiable)
@@ -98,24 +103,38 @@ def _assess(problem: Objective, status: jax.Array, cost: jax.Array, known_scale:
     )
     x = constant.start
     # Near an exact fit the cost is all rounding, which is measured by how far rounding x moves it.
-    costs = jax.lax.map(constant.cost, x * (1 + 64 * problem.eps * jnp.array([[0], [1], [-1]], x.dtype)))
+    nearby = constant.box.clip(x * (1 + 64 * problem.eps * jnp.array([[0], [1], [-1]], x.dtype)))
+    costs = jax.lax.map(constant.cost, nearby)
     mismatch = jnp.abs(costs[0] - cost) > problem.eps**0.25 * jnp.abs(cost) + jnp.ptp(costs)
-    return problem.start, cov, statistics, status, mismatch
+    return ravel_pytree(problem.x0)[0], cov, statistics, status, bounds_met(constant.box, x), mismatch
 
 
 def _likelihood_errors(problem: Objective, x: jax.Array, differentiable: bool) -> tuple[Errors, jax.Array]:
-    """From the observed information, and whether that is positive semidefinite."""
-    hessian = problem.hessian(x, mend=not differentiable)
-    scale = nonzero(jnp.sqrt(jnp.abs(jnp.diag(hessian))))
-    hessian = hessian / scale / scale[:, None]
+    """From the observed information, and whether that is positive semidefinite where the bounds leave room."""
+    hessian, eye = problem.hessian(x, mend=not differentiable), identity(x.size, x.dtype)
+    scale = jnp.sqrt(jnp.abs(jax.lax.stop_gradient(jnp.diag(hessian))))
+    scale = jnp.where(jnp.isfinite(scale), nonzero(scale), 1)
+    hessian, slack = hessian / scale / scale[:, None], 64 * problem.eps**0.5
+
+    def among(chosen: jax.Array) -> jax.Array:
+        return jnp.where(chosen & chosen[:, None], hessian, eye)
+
+    free, pinned, moving = unheld(problem.box), jnp.zeros(x.size, bool), jnp.ones(x.size, bool)
+    if free is not None:
+        # Beyond a bound the cost need not have a minimum. The parameter then has no error, and the others take it
+        # as held.
+        convex = jnp.all(jnp.isfinite(jnp.linalg.cholesky(jax.lax.stop_gradient(among(free)) + slack * eye)))
+        pinned = (bounds_met(problem.box, x) == 1) & (~convex | (jnp.diag(hessian) == 0))
+        moving = free & ~pinned
+    hessian = among(moving)
     values, vectors = (part[..., ::-1] for part in jnp.linalg.eigh(jax.lax.stop_gradient(hessian)))
     flat = (values < 4096 * problem.eps)[:, None]
-    root = (
-        cholesky_solve(hessian, identity(x.size, x.dtype)) if differentiable else vectors.T / jnp.sqrt(values)[:, None]
-    )
-    factor = Factor.with_null_space(jnp.where(flat, 0, root), jnp.where(flat, vectors.T, 0), scale)
+    root = cholesky_solve(hessian, eye) if differentiable else vectors.T / jnp.sqrt(values)[:, None]
+    root = jnp.where(flat, 0, root * moving)
+    factor = Factor.with_null_space(root, jnp.where(flat, vectors.T, 0), scale)
+    factor = factor._replace(rows=jnp.where(pinned & ~flat, jnp.nan, factor.rows))
     one = jnp.ones((), x.dtype)
-    return Errors(factor, one, one * jnp.nan, 0 * one), values[-1] > -64 * problem.eps**0.5
+    return Errors(factor, one, one * jnp.nan, 0 * one, free), values[-1] > -slack
 
 
 class _Layout(NamedTuple):

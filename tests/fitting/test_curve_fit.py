@@ -252,3 +252,11 @@ def test_float32_with_an_offset():
 
 def test_a_failure_at_rank_zero_has_no_errors_either():
     assert np.isnan(quietly(lambda x, a, b: a * b * x, LINE_X, LINE_Y, [0, 0]).stderr).all()
+
+
+def test_one_number_as_ydata_stands_for_all():
+    for ydata, options in (0, {}), (np.array(0.0), {"sigma": np.ones(4)}), (jnp.asarray(2), {}):
+        fit = jl.curve_fit(lambda xy, a, b: line(xy[0], a, b) - xy[1], (LINE_X, LINE_Y), ydata, **options)
+        assert_allclose([*fit.params, *fit.cov.ravel()], [0.9 + ydata, 1.4, *LINE_COV.ravel()])
+        assert fit.dof == 2
+        assert np.isnan(fit.r2)

@@ -78,3 +78,31 @@ def test_regression():
     check(jl.linear_regression(X, Y, nan_policy="omit"))
     check(jl.linear_regression(FULL_X, FULL_Y, weights=~EXTRA))
     check(jax.jit(lambda x, y: jl.linear_regression(x, y, nan_policy="omit"))(X, Y))
+
+
+GAPPY = np.r_[np.arange(19.0), np.nan]
+
+
+@pytest.mark.parametrize(
+    ("x", "term", "expected"),
+    [
+        (GAPPY, lambda x, a: a * (x - jnp.nanmean(x)), [2, 1]),
+        (GAPPY, lambda x, a: a * (x - np.nanmean(x)), [2, 1]),
+        (np.ma.array(np.arange(20), mask=np.isnan(GAPPY)), lambda x, a: a * x - jnp.nansum(a * x) / 19, [2, 1]),
+        (GAPPY, lambda x, a: a * (x - jnp.nanmedian(x)), [2, 1]),
+        (GAPPY, lambda x, a: a * x / jnp.nanmax(x) + jnp.where(jnp.isnan(x), 5, 0).sum(), [36, -22]),
+    ],
+    ids=["nanmean", "NumPy's nanmean", "nansum of a masked x", "nanmedian", "isnan"],
+)
+def test_a_model_that_skips_the_gaps_itself_sees_them(x, term, expected):
+    y = np.nan_to_num(2 * (GAPPY - 9) + 1)
+    fit = jl.curve_fit(lambda x, a, b: term(x, a) + b, x, y, nan_policy="omit", jac="reverse")
+    assert_allclose(fit.params, expected)
+
+
+def test_a_loop_that_would_read_a_stand_in_makes_the_fit_fail():
+    def model(x, a, b):
+        return a * x + b + jax.lax.scan(lambda total, v: (total + jnp.isnan(v), None), 0.0, x)[0]
+
+    with pytest.warns(jl.ConvergenceWarning):
+        assert not jl.curve_fit(model, X, Y, nan_policy="omit").success
