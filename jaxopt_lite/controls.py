@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -54,6 +55,8 @@ def solve(problem: Problem, method: Method, present: Callable[[Solution], Presen
                 return callback is not None and asks_to_stop(callback, present(_trimmed(solution)))
 
             solution, status = run_in_slices(job, tol, maxiter, observe, each_iteration=callback is not None)
+    if status == Status.NONFINITE and problem.function.structure.assertions:
+        jax.block_until_ready(problem.cost(problem.start))  # the user chose this point, so its assertions may raise
     if status > Status.COMPLETED and status != Status.STOPPED:
         warn(Status(status).message)
     return present(_trimmed(solution))
@@ -73,6 +76,8 @@ def _job(problem: Problem, method: Method, controls: Controls) -> tuple[Job, Any
             "derivatives from the function. To supply your own, give the function a jax.custom_jvp rule."
         )
     require_same_layout(problem.function, problem.x0, problem)
+    if problem.function.structure.assertions:
+        problem = replace(problem, function=problem.function.for_trials())
     method = method.prepare(problem)
     tol = problem.default_tol if controls.tol is None else as_tolerance(controls.tol)
     maxiter = method.default_maxiter if controls.maxiter is None else as_count(controls.maxiter, "maxiter", 0)

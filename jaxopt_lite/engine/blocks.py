@@ -1,6 +1,5 @@
 """A program mapped over more rows than memory holds at once, on every core or local device."""
 
-import functools
 import math
 import os
 import queue
@@ -12,9 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_lite.engine.devices import on_cpu, outermost_jit
+from jaxopt_lite.engine.devices import chosen_platform, on_cpu, outermost_jit
 from jaxopt_lite.engine.lanes import block_size, map_slices
 from jaxopt_lite.engine.pacing import steps_per_slice
+from jaxopt_lite.engine.settings import cache, settings_key, with_these_settings
 from jaxopt_lite.engine.tracing import Program
 
 _MOST_RESULT_VALUES = 2**24  # in one call, which a history for each row soon fills
@@ -32,19 +32,20 @@ def map_blocks(
 
     Each call holds a fixed number of groups of rows, and computes as many of them as fill a slice of time.
     """
-    devices = jax.local_devices()
-    workers = devices * (max(1, (os.cpu_count() or 1) // len(devices)) if on_cpu() else 1)
+    devices = jax.local_devices(backend=chosen_platform())
+    workers = devices * (max(1, _cores() // len(devices)) if on_cpu() else 1)
     share = math.ceil(count / len(workers))
     rounded = 2 ** math.ceil(math.log2(share))  # so that similar counts compile once
     result_values = max(1, sum(spec.size for spec in program.output))
     rounded = min(rounded, 2 ** (_MOST_RESULT_VALUES // result_values // 2).bit_length())
     group = min(rounded, block_size(row_values))
     capacity = min(rounded // group, 32 if on_cpu() else 1)
-    mapper = _mapper(program.structure, group, capacity)
+    mapper = _mapper(program.structure, group, capacity, settings_key())
     idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for device in workers:
         idle.put(device)
 
+    @with_these_settings
     def work(start: int, stop: int) -> int:
         groups, device = math.ceil((stop - start) / group), idle.get()
         try:
@@ -58,25 +59,26 @@ def map_blocks(
         write(start, stop, [output[: stop - start] for output in outputs])
         return stop - start
 
-    # The first call compiles, in this thread, which alone has the caller's JAX settings.
+    # The first call compiles: once, and in the thread that Ctrl-C reaches.
     start = done = 0 if mapper.is_compiled else work(0, min(count, group))
-    mapper.is_compiled, x64 = True, jax.enable_x64.value
+    mapper.is_compiled = True
     report(done)
-
-    def work_in_thread(start: int, stop: int) -> int:
-        with jax.enable_x64(x64):
-            return work(start, stop)
 
     running: set[Future[int]] = set()
     with ThreadPoolExecutor(len(workers)) as pool:
         while done < count:
             while start < count and len(running) < len(workers):
                 stop = min(count, start + min(mapper.pace, capacity, math.ceil(share / group)) * group)
-                running.add(pool.submit(work_in_thread, start, stop))
+                running.add(pool.submit(work, start, stop))
                 start = stop
             finished, running = wait(running, return_when=FIRST_COMPLETED)
             done += sum(future.result() for future in finished)
             report(done)
+
+
+def _cores() -> int:
+    """Those that this process may run on, which a cluster's scheduler or `taskset` can make few."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _padded(rows: np.ndarray, used: int, size: int) -> np.ndarray:
@@ -91,21 +93,21 @@ def _padded(rows: np.ndarray, used: int, size: int) -> np.ndarray:
 class _Mapper:
     """The compiled map of all the programs that differ only in their data."""
 
-    def __init__(self, structure: Any, group: int, capacity: int) -> None:
+    def __init__(self, structure: Any, group: int, capacity: int, settings: Any) -> None:
         self.pace, self.is_compiled = 1, False
         self.run = outermost_jit(lambda program, blocks, groups: map_slices(jax.vmap(program), blocks, group, groups))
 
 
-_mapper = functools.lru_cache(maxsize=8)(_Mapper)
+_mapper = cache(8)(_Mapper)
 
 
-@functools.lru_cache(maxsize=8)
+@cache(8)
 def sharded_map(structure: Any, mesh: Any, axes: tuple[Any, ...]) -> Callable[[Program, list[jax.Array]], Any]:
     """The map over leading axes that are sharded as `axes` says. Each device works on its own rows alone."""
 
     def on_device(program: Program, arrays: list[jax.Array]) -> list[jax.Array]:
         shape = arrays[0].shape[: len(axes)]
-        outputs = jax.vmap(program)([array.reshape(-1, *array.shape[len(axes) :]) for array in arrays])
+        outputs = jax.vmap(program)([array.reshape(math.prod(shape), *array.shape[len(axes) :]) for array in arrays])
         return [output.reshape(*shape, *output.shape[1:]) for output in outputs]
 
     rows = jax.P(*axes)

@@ -13,10 +13,13 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 _ALIGNMENT = 64  # bytes, with which a CPU device reads NumPy's memory in place
 
 
+def chosen_platform() -> str | None:
+    """That of the default device, if the caller or `beside` has chosen one."""
+    return getattr(jax.default_device.value, "platform", jax.default_device.value)
+
+
 def on_cpu() -> bool:
-    """Whether work goes to a CPU now. Inside `beside`, the data decides."""
-    device = jax.default_device.value or jax.default_backend()
-    return getattr(device, "platform", device) == "cpu"
+    return (chosen_platform() or jax.default_backend()) == "cpu"
 
 
 def beside(data: Any) -> contextlib.AbstractContextManager[Any]:

@@ -1,6 +1,5 @@
 """Passes over the rows of a data set, in compiled runs of batches."""
 
-import functools
 import math
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from jax import lax
 
 from jaxopt_lite.engine.devices import agreed, is_sharded
 from jaxopt_lite.engine.pacing import steps_per_slice
+from jaxopt_lite.engine.settings import cache
 
 # NumPy data above the first size stays where it is, on disk if it is memory-mapped, and travels in blocks.
 _RESIDENT_BYTES = 2**28
@@ -76,11 +76,11 @@ class Batches:
                 total += np.asarray(loss).item() * size
                 runner.pace = steps_per_slice(stop - done, agreed(time.perf_counter() - started, loss))
                 done = stop
-        return carry, total / self.rows
+        return carry, total / len(order)
 
     def _blocks(self, order: np.ndarray) -> Iterator[tuple[Any, np.ndarray, int]]:
         """Data, a table of its rows with one batch to a line, and how many of those lines to use."""
-        whole = self.rows - self.rows % self.batch_size
+        whole = len(order) - len(order) % self.batch_size
         batches = order[:whole].reshape(-1, self.batch_size)
         for first in range(0, len(batches), self._block_batches):
             block = batches[first : first + self._block_batches]
@@ -88,7 +88,7 @@ class Batches:
                 block if len(block) == self._block_batches else np.resize(block, (self._block_batches, self.batch_size))
             )
             yield *self._fetch(padded), len(block)
-        if whole < self.rows:
+        if whole < len(order):
             yield *self._fetch(order[None, whole:]), 1
 
     def _fetch(self, indices: np.ndarray) -> tuple[Any, np.ndarray]:
@@ -120,9 +120,9 @@ def _take(array: jax.Array, chosen: jax.Array, shards: int) -> jax.Array:
     """Some rows, of which equally many lie in each shard, in turn."""
     if shards == 1:
         return array.at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    parts = array.reshape(shards, -1, *array.shape[1:])
+    parts = array.reshape(shards, len(array) // shards, *array.shape[1:])
     rows = jax.vmap(lambda part, local: _take(part, local, 1))(parts, chosen.reshape(shards, -1) % parts.shape[1])
-    return rows.reshape(-1, *array.shape[1:])
+    return rows.reshape(len(chosen), *array.shape[1:])
 
 
-_runner = functools.lru_cache(maxsize=16)(_Runner)
+_runner = cache(16)(_Runner)

@@ -23,7 +23,7 @@ _ITEMS = 64
 _VALUES = 4096  # in an array; comparing more would take a noticeable part of the time that tracing does
 _PLAIN = frozenset({type(None), bool, int, str, bytes, range, type(...)})
 _JITTED = type(jax.jit(abs))
-_PURE_MODULES = ("jax.numpy", "jax.lax", "jax.nn", "jax.scipy", "math", "jaxopt_lite")
+_PURE_MODULES = ("jax.numpy", "jax.lax", "jax.nn", "jax.scipy", "math", "jaxopt_lite", "diffrax", "optimistix")
 _PURE_BUILTINS = (
     "abs all any bool complex dict enumerate float int isinstance len list map max min pow range reversed "
     "round slice sorted sum tuple zip"

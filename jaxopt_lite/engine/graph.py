@@ -5,7 +5,7 @@ Two functions that differ only in their data have the same graph, and so share o
 
 import hashlib
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +27,7 @@ class Node(NamedTuple):
     params: dict[str, Any]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    context: Any  # the settings that it was traced under, some of which decide what it computes
 
     @property
     def is_plain(self) -> bool:
@@ -35,7 +36,9 @@ class Node(NamedTuple):
 
     def apply(self, inputs: Sequence[Any], **params: Any) -> list[Any]:
         """The outputs for these inputs, with some parameters replaced."""
-        result = self.primitive.bind(*inputs, **self.primitive.get_bind_params(self.params | params))
+        mesh = jax.sharding.get_abstract_mesh()  # ours, since we may be on one shard of a batch
+        with self.context.manager, jax.sharding.use_abstract_mesh(mesh):
+            result = self.primitive.bind(*inputs, **self.primitive.get_bind_params(self.params | params))
         return result if self.primitive.multiple_results else [result]
 
 
@@ -51,15 +54,20 @@ class Graph:
         self.floats: list[int] = []  # slots fed by one vector that holds the float literals
         self.literals: dict[int, Any] = {}  # slots whose value is part of the graph
 
-    def values(self, inputs: Sequence[Any], constants: Sequence[Any], quick: bool = False) -> dict[int, Any]:
-        """Run the graph, and return the value of every slot. If `quick`, `power` stands in for JAX's own."""
+    def values(
+        self, inputs: Sequence[Any], constants: Sequence[Any], quick: bool = False, false: Collection[int] = ()
+    ) -> dict[int, Any]:
+        """Run the graph, and return the value of every slot.
+
+        If `quick`, `power` stands in for JAX's own. The slots in `false` are read as False, whatever they hold.
+        """
         values = self.literals | dict(zip(self.inputs, inputs, strict=True))
         values.update(zip(self.arrays, constants, strict=False))
         for index, slot in enumerate(self.floats):
             number = jax.lax.index_in_dim(constants[-1], index, keepdims=False)
             values[slot] = jax.lax.convert_element_type(number, self.types[slot][1])
         for node in self.nodes:
-            operands = [values[slot] for slot in node.inputs]
+            operands = [np.False_ if slot in false else values[slot] for slot in node.inputs]
             is_power = quick and node.primitive.name == "pow" and node.inputs[1] not in self.literals
             if is_power and all(self.types[slot][1] == np.float64 for slot in node.inputs):
                 values[node.outputs[0]] = power(*operands)
@@ -78,7 +86,7 @@ class Graph:
         nodes = []
         for node in self.nodes:
             node = node._replace(inputs=tuple(same.get(slot, slot) for slot in node.inputs))
-            key = (node.primitive, node.inputs, self._params_key(node, rules=False)) if node.is_plain else object()
+            key = self._node_key(node, rules=False) if node.is_plain else object()
             if first.setdefault(key, node) is node:
                 nodes.append(node)
             else:
@@ -91,18 +99,23 @@ class Graph:
             tuple(self.types),
             tuple(map(tuple, (self.inputs, self.outputs, self.arrays, self.floats))),
             tuple((slot, _key(value, rules)) for slot, value in self.literals.items()),
-            tuple((node.primitive, node.inputs, self._params_key(node, rules)) for node in self.nodes),
+            tuple(self._node_key(node, rules) for node in self.nodes),
         )
+
+    def _node_key(self, node: Node, rules: bool) -> Hashable:
+        return node.primitive, node.inputs, node.context, self._params_key(node, rules)
 
     def _params_key(self, node: Node, rules: bool) -> Hashable:
         if node.params.get("name") == SOLVER:
             return node.params["jaxpr"]
-        if node.primitive.name not in CUSTOM_DERIVATIVES:
+        if node.primitive.name not in CUSTOM_DERIVATIVES and "flatten" not in node.params:
             return _key(tuple(node.params.items()), rules)
-        # The rule is a Python function that may read a global: only its trace shows what it computes.
+        # A derivative rule is a Python function that may read a global, and an Equinox primitive, such as lineax's
+        # solve, holds new Python objects each time. Only their traces show what they compute.
         inputs = [jax.ShapeDtypeStruct(*self.types[slot]) for slot in node.inputs]
+        body = node.params.get("call_jaxpr") or try_trace(lambda *x: node.primitive.impl(*x, **node.params), *inputs)
         rule = _trace_rule(node, inputs) if rules else None
-        return _key(node.params["call_jaxpr"], rules), _key(rule, rules=False)
+        return _key(body, rules) if body else object(), _key(rule, rules=False)
 
 
 def lift(closed: Any, inline: Sequence[str] = ("jit",)) -> tuple[Graph, list[Any]]:
@@ -154,7 +167,7 @@ def lift(closed: Any, inline: Sequence[str] = ("jit",)) -> tuple[Graph, list[Any
                 # An exponent stays: XLA turns a known power into products and roots.
                 used = tuple(slot_of(atom, (name, i) != ("pow", 1)) for i, atom in enumerate(operands))
                 results = [new_slot(var) for var in eqn.outvars]
-                graph.nodes.append(Node(eqn.primitive, dict(eqn.params), used, tuple(results)))
+                graph.nodes.append(Node(eqn.primitive, dict(eqn.params), used, tuple(results), eqn.ctx))
             known.update(zip(eqn.outvars, results, strict=True))
         return read(jaxpr.outvars)
 
@@ -197,7 +210,7 @@ def _trace_rule(node: Node, inputs: list[jax.ShapeDtypeStruct]) -> Any:
             return [output for output in outputs if jnp.issubdtype(output.dtype, jnp.inexact)]
 
         primals = [values[i] for i in varied]
-        if node.primitive.name == "custom_jvp_call":
+        if node.primitive.name != "custom_vjp_call":
             return jax.jvp(call, primals, primals)
         outputs, pullback = jax.vjp(call, *primals)
         return pullback(outputs)

@@ -73,7 +73,9 @@ def fold_rows(
 
 def _fold_table(graph: Graph, whole: dict[int, Any], slots: list[int], combine: Combine, zeros: jax.Array) -> jax.Array:
     shape = graph.types[slots[0]][0][1:]
-    if math.prod(shape) <= 1:
+    if not math.prod(shape):
+        return zeros
+    if math.prod(shape) == 1:
         return combine(zeros, _join([jnp.asarray(whole[slot]) for slot in slots]))
     axis = 1 + shape.index(max(shape))
     # A chunk takes the same rows from each of these equal parts, so sharded rows stay on their devices.
@@ -85,7 +87,7 @@ def _fold_table(graph: Graph, whole: dict[int, Any], slots: list[int], combine: 
     plan = _plan(graph, slots, axis, shards * size)
 
     def apart_by_shard(array: jax.Array, axis: int) -> jax.Array:
-        return array.reshape(*array.shape[:axis], shards, -1, *array.shape[axis + 1 :])
+        return array.reshape(*array.shape[:axis], shards, array.shape[axis] // shards, *array.shape[axis + 1 :])
 
     def add_chunk(index: int | jax.Array, total: jax.Array) -> jax.Array:
         start = jnp.minimum(index * size, length - size)  # the last chunk overlaps the one before
@@ -94,7 +96,7 @@ def _fold_table(graph: Graph, whole: dict[int, Any], slots: list[int], combine: 
             rows = lax.dynamic_slice_in_dim(
                 apart_by_shard(array, axis), start, size, axis + 1, allow_negative_indices=False
             )
-            return rows.reshape(*array.shape[:axis], -1, *array.shape[axis + 1 :])
+            return rows.reshape(*array.shape[:axis], shards * size, *array.shape[axis + 1 :])
 
         def add_shard(total: jax.Array, parts: list[jax.Array]) -> jax.Array:
             if length % size:
@@ -128,7 +130,7 @@ def _join(parts: list[jax.Array]) -> jax.Array:
     block = jnp.zeros((sum(map(len, parts)), math.prod(parts[0].shape[1:])), parts[0].dtype)
     start = 0
     for part in parts:
-        block = lax.dynamic_update_slice(block, part.reshape(len(part), -1), (start, 0))
+        block = lax.dynamic_update_slice(block, part.reshape(len(part), block.shape[1]), (start, 0))
         start += len(part)
     return block
 

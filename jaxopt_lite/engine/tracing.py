@@ -6,7 +6,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxopt_lite.engine.assertions import find_assertions
 from jaxopt_lite.engine.control import STATIC
 from jaxopt_lite.engine.fingerprint import fingerprint
 from jaxopt_lite.engine.graph import Graph, lift
@@ -44,6 +45,27 @@ class Structure:
     output: Any  # the function's result, with shapes and dtypes in place of arrays
     eps: float  # of the coarsest float type among the arguments and the result
 
+    @functools.cached_property
+    def assertions(self) -> dict[int, int]:
+        return find_assertions(self.graph)
+
+    @functools.cached_property
+    def run(self) -> Callable[..., list[jax.Array]]:
+        """The graph's outputs. A solver evaluates it in many places, and `jit` lets them share each derivative."""
+        run = functools.partial(_run, self.graph, self.assertions)
+        return run if all(node.is_plain for node in self.graph.nodes) else jax.jit(run, static_argnums=(2, 3))
+
+
+def _run(
+    graph: Graph, assertions: dict[int, int], inputs: list[Any], constants: list[Any], quick: bool, lenient: bool
+) -> list[jax.Array]:
+    values = graph.values(inputs, constants, quick, false=assertions if lenient else ())
+    outputs = [jnp.asarray(values[slot]) for slot in graph.outputs]
+    if not lenient:
+        return outputs
+    failed = jnp.array([jnp.any(values[slot]) for slot in assertions.values()]).any()
+    return [jnp.where(failed, jnp.nan, out) if jnp.issubdtype(out.dtype, jnp.inexact) else out for out in outputs]
+
 
 @jax.tree_util.register_dataclass
 @dataclass(eq=False)
@@ -54,11 +76,16 @@ class Program:
     constants: list[Any]
     structure: Structure = field(metadata=STATIC)
     quick: bool = field(metadata=STATIC, default=False)  # as in `Graph.values`
+    lenient: bool = field(metadata=STATIC, default=False)
 
     def __call__(self, *arguments: Any) -> Any:
-        graph = self.structure.graph
-        values = graph.values([*jax.tree.leaves(arguments), *self.data], self.constants, self.quick)
-        return jax.tree.unflatten(jax.tree.structure(self.output), [jnp.asarray(values[i]) for i in graph.outputs])
+        inputs = [*jax.tree.leaves(arguments), *self.data]
+        outputs = self.structure.run(inputs, self.constants, self.quick, self.lenient)
+        return jax.tree.unflatten(jax.tree.structure(self.output), outputs)
+
+    def for_trials(self) -> "Program":
+        """The same function, but NaN where it would raise from one of its assertions."""
+        return replace(self, lenient=True) if self.structure.assertions else self
 
     @property
     def output(self) -> Any:

@@ -24,15 +24,20 @@ Function = Callable[[jax.Array], list[jax.Array]]
 
 
 def choose_mode(problem: Problem, function: Function, x: jax.Array, outputs: int) -> str:
-    """The cheapest mode that the function supports, unless the user chose one."""
-    if problem.jac != "auto":
+    """The cheapest mode that the function supports, unless the user chose one.
+
+    That choice is for first derivatives. It yields where it works for them, but not for a derivative of them.
+    """
+
+    def works(mode: str, function: Function = function) -> bool:
+        certain = mode == "finite" or problem.function.has_every_derivative
+        return certain or try_trace(lambda x: linearize(problem, function, x, mode), x) is not None
+
+    if problem.jac != "auto" and (works(problem.jac) or not works(problem.jac, lambda x: [problem.cost(x)])):
         return problem.jac
     # A forward pass costs about half a reverse pass.
     modes = ["forward", "reverse"] if x.size <= 2 * outputs else ["reverse", "forward"]
-    if problem.function.has_every_derivative:
-        return modes[0]
-    supported = (mode for mode in modes if try_trace(lambda x: linearize(problem, function, x, mode), x))  # noqa: B023
-    return next(supported, "finite")
+    return next(filter(works, modes), "finite")
 
 
 def linearize(problem: Problem, function: Function, x: jax.Array, mode: str) -> tuple[list[jax.Array], list[jax.Array]]:
@@ -99,7 +104,10 @@ def jacobian_products(
     """The function's values, v ↦ J·v and w ↦ Jᵀ·w, without J. Each product is traced only if it is used."""
 
     def backward(cotangents: list[jax.Array]) -> jax.Array:
-        return jax.vjp(function, x)[1](cotangents)[0]
+        def weighted(x: jax.Array) -> list[jax.Array]:
+            return [jnp.stack([jnp.sum(w * value) for w, value in zip(cotangents, function(x), strict=True)]).sum()]
+
+        return linearize(problem, weighted, x, choose_mode(problem, weighted, x, outputs=1))[1][0]
 
     if choose_mode(problem, function, x, outputs=x.size) == "forward":
         return *jax.linearize(function, x), backward

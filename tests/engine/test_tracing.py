@@ -119,6 +119,38 @@ def test_a_value_that_only_a_derivative_rule_reads(kind):
     assert step() == -3
 
 
+def test_clearing_jaxs_caches_clears_ours(monkeypatch):
+    def step(total, _):
+        return total + k, None
+
+    jitted = jax.jit(lambda x: x - k)
+    residuals = [jitted, lambda x: jitted(x), lambda x: x - jax.lax.scan(step, 0.0, length=1)[0]]
+    assert_allclose([jl.least_squares(residual, 5.0).x for residual in residuals], 1)
+    monkeypatch.setitem(globals(), "k", 2)
+    jax.clear_caches()
+    assert_allclose([jl.least_squares(residual, 5.0).x for residual in residuals], 2)
+
+
+def draws(seed):
+    return jax.random.normal(jax.random.key(seed), (3,))
+
+
+def test_random_numbers_follow_the_settings_inside_and_around_the_function():
+    def older(seed):
+        with jax.threefry_partitionable(False):
+            return draws(seed)
+
+    def solved(function):
+        return jl.least_squares(lambda x, seed: x - function(seed), np.zeros(3), (np.int32(0),)).x
+
+    assert (older(0) != draws(0)).all()
+    assert_allclose(solved(older), older(0))
+    assert_allclose(solved(draws), draws(0))
+    for setting in jax.threefry_partitionable(False), jax.default_prng_impl("rbg"):
+        with setting:
+            assert_allclose(solved(draws), draws(0))
+
+
 def test_new_lambdas_data_and_tolerances_compile_once(compilations):
     rng = np.random.default_rng(0)
     for i in range(100):
