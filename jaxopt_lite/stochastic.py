@@ -16,10 +16,13 @@ from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.inputs import as_count, as_rows, as_start, widened
 from jaxopt_lite.layout import require_same_layout
 from jaxopt_lite.methods import GradientDescent
-from jaxopt_lite.methods.batch_step import BatchStep, Training
-from jaxopt_lite.methods.transformation import is_transformation
+from jaxopt_lite.methods.batch_step import BatchSlope, BatchStep, Training
+from jaxopt_lite.methods.transformation import as_plain, is_transformation
 from jaxopt_lite.result import History, Result
 from jaxopt_lite.status import Status
+
+# A quadratic loss rises this many times more than its slope foretells at 21 times the distance to its minimum.
+_OVERSHOOT = 10
 
 
 @standard_modes
@@ -58,6 +61,7 @@ def minimize_stochastic(
 
     Returns:
         A result whose `cost` is the mean loss over all the data at `x`. `nit` counts epochs and `nfev` batches.
+        A run that blows up is `DIVERGED`, and returns the best point that began an epoch.
 
     Examples:
         >>> import numpy as np, optax
@@ -69,10 +73,10 @@ def minimize_stochastic(
     """
     if not is_eager():
         raise ValueError("minimize_stochastic compiles its own epochs, and cannot run under jit, vmap or grad.")
-    transformation, epochs = _as_transformation(method), as_count(epochs, "epochs", 0)
+    transformation, epochs = as_plain(_as_transformation(method), x0), as_count(epochs, "epochs", 0)
     batches = Batches(as_rows(data), 2**62 if batch_size is None else as_count(batch_size, "batch_size", 1))
     x, training, epoch = _begin(transformation, x0, as_count(seed, "seed", 0), resume)
-    seed = int(training.seed)
+    seed, start, training = int(training.seed), training.start, training._replace(start=None)
     if history:
         require_history_room(x, epochs, "epochs", epoch if resume and resume.history else 0)
     fun = _on_wide_rows(fun, 8 * max(leaf.dtype.itemsize for leaf in jax.tree.leaves(x)))
@@ -80,20 +84,43 @@ def minimize_stochastic(
     for step in steps.values():
         require_same_layout(step.loss, x, None)
     losses = {size: step.without_update() for size, step in steps.items()}
+    training = steps[batches.batch_size].prepare(training)
 
-    def mean_loss() -> float:
-        return batches.sweep(losses, (x, training._replace(optimizer=None)), batches.order())[1]
+    def mean(x: Any, of: dict[int, Any] = losses, rows: int | None = None) -> float:
+        return batches.sweep(of, (x, training._replace(optimizer=None)), batches.order()[:rows])[1]
+
+    def has_blown_up(cost: float) -> bool:
+        """Whether the run ends higher than it began, and by more than noise can carry it.
+
+        Noise moves `x` towards what some batches prefer, so the slopes of their losses at the start account for such
+        a rise. Where the start suits every batch they vanish, and a rise counts if halving the start does less harm.
+        """
+        if cost <= mean(start, rows=batches.batch_size) or (rise := cost - mean(start)) <= 0:  # the first is cheap
+            return False
+        if cost <= mean(jax.tree.map(lambda leaf: leaf / 2, start)) < math.inf:
+            return False
+        way = jax.tree.map(jnp.subtract, x, start)
+        return rise > _OVERSHOOT * mean(start, {size: BatchSlope(step.loss, way) for size, step in steps.items()})
 
     path = None
     if history:
-        path = [tuple(jax.device_get(resume.history))] if resume and resume.history else [_row(x, mean_loss())]
+        path = [tuple(jax.device_get(resume.history))] if resume and resume.history else [_row(x, mean(x))]
 
     def result(cost: float, status: Status, record: History | None = None) -> Result:
         value = np.array(cost, steps[batches.batch_size].loss.output.dtype)
-        found = Result(x, value, value, np.int32(status), np.int32(epoch), training.steps, record, training)  # type: ignore[arg-type]
-        return jax.device_put(found, may_alias=False)  # each array its own, so that the caller may donate it
+        fields = (
+            x,
+            value,
+            value,
+            np.int32(status),
+            np.int32(epoch),
+            training.steps,
+            record,
+            training._replace(start=start),
+        )
+        return Result(*jax.device_put(fields, may_alias=False))  # each array its own, so that the caller may donate it
 
-    status, lowest = Status.COMPLETED, (math.inf, x, training)
+    status, first, lowest = Status.COMPLETED, (x, training), (math.inf, x, training)
     with progress_bar(epochs, progress, "epoch") as bar:
         for done in range(epochs):
             carry, loss = batches.sweep(steps, (x, training), batches.order(np.random.default_rng([seed, epoch])))
@@ -110,10 +137,9 @@ def minimize_stochastic(
                 status = Status.STOPPED
                 break
 
-    cost = mean_loss()
-    if status == Status.DIVERGED or not math.isfinite(cost):
-        _, x, training = lowest
-        cost = mean_loss()
+    cost = mean(x)
+    if status == Status.DIVERGED or not math.isfinite(cost) or (status == Status.COMPLETED and has_blown_up(cost)):
+        cost, (x, training) = min(((mean(then[0]), then) for then in (first, lowest[1:])), key=lambda pair: pair[0])
         status = Status.DIVERGED if math.isfinite(cost) else Status.NONFINITE
         warn(status.message)
     return result(cost, status, History(*jax.tree.map(lambda *rows: np.concatenate(rows), *path)) if path else None)
@@ -139,7 +165,7 @@ def _begin(transformation: Any, x0: Any, seed: int, resume: Result | None) -> tu
     if resume is None:
         x = jax.device_put(jax.tree.map(lambda leaf: leaf.copy(), as_start(x0)))  # a device may share its memory
         state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), transformation.init(x))
-        return x, Training(state, *jax.device_put((np.int32(seed), np.int32(0)))), 0
+        return x, Training(state, *jax.device_put((np.int32(seed), np.int32(0))))._replace(start=x), 0
     if not isinstance(getattr(resume, "state", None), Training):
         raise ValueError("resume must be a result of minimize_stochastic. To start from another result, pass its x.")
     expected: Any = jax.tree.structure(jax.eval_shape(transformation.init, resume.x))

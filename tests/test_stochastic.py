@@ -112,6 +112,48 @@ def test_failures_are_told_apart():
         assert train(data=DATA | {"y": np.r_[np.nan, DATA["y"][1:]]}).status == jl.Status.NONFINITE
 
 
+BEST = np.linalg.lstsq(X, DATA["y"])[0]
+
+
+@pytest.mark.parametrize("offset", [0, -1e6, 1e6])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": optax.sgd(1.5), "epochs": 20},
+        {"method": optax.sgd(1.5), "epochs": 2, "x0": BEST},
+        {"method": optax.sgd(lambda step: jnp.where(step < 40, 3, 0.1)), "epochs": 12},
+    ],
+    ids=["from afar", "from the minimum", "partly recovered"],
+)
+def test_a_run_that_blows_up_and_stays_finite_has_diverged(options, offset):
+    with pytest.warns(jl.ConvergenceWarning, match="learning rate"):
+        result = train(lambda w, rows: loss(w, rows) + offset, **options)
+    assert result.status == jl.Status.DIVERGED
+    assert_array_equal(result.x, options.get("x0", [0, 0, 0]))
+
+
+def test_a_resumed_run_that_blows_up_keeps_what_was_gained():
+    first = train(method=optax.sgd(0.1), epochs=5)
+    with pytest.warns(jl.ConvergenceWarning, match="learning rate"):
+        assert_array_equal(train(method=optax.sgd(1.5), epochs=20, resume=first).x, first.x)
+
+
+@pytest.mark.parametrize(
+    ("y", "options"),
+    [
+        (DATA["y"], {"method": optax.sgd(0.5), "x0": BEST}),
+        (X @ BEST, {"method": optax.adam(0.1), "x0": BEST + 1e-9}),
+        (DATA["y"] - X @ BEST, {"method": optax.sgd(0.1), "x0": np.zeros(3)}),
+    ],
+    ids=["noise about the minimum", "an exact fit", "nothing to learn"],
+)
+def test_noise_may_end_a_sound_run_above_its_start(y, options):
+    data = {"x": X, "y": y}
+    result = train(data=data, epochs=5, **options)
+    assert result.cost > loss(options["x0"], data)
+    assert result.status == jl.Status.COMPLETED
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

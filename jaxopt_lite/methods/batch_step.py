@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lite.engine.control import apart
+from jaxopt_lite.engine.settings import callers_modes
 from jaxopt_lite.engine.tracing import Program, stage
 from jaxopt_lite.inputs import as_cost
-from jaxopt_lite.methods.transformation import optax_step
+from jaxopt_lite.methods.transformation import as_state_of, optax_step, settled
 
 _FEW = 64  # parameters, whose update `apart` can keep off the thread pool
 
@@ -22,6 +23,7 @@ class Training(NamedTuple):
     optimizer: Any  # the state of the optax transformation
     seed: jax.Array
     steps: jax.Array
+    start: Any = None  # of the first run, which the end of each is judged against
 
 
 @jax.tree_util.register_dataclass
@@ -36,13 +38,20 @@ class BatchStep:
     def of(cls, fun: Callable[..., Any], transformation: Any, x: Any, training: Training, rows: Any) -> Self:
         batch = rows, training.seed, training.steps
         loss = stage(_call_loss, (x, batch), fun, "key" in inspect.signature(fun).parameters)
-        return cls(loss, stage(_update, (x, training.optimizer, loss.output, x, batch), transformation, loss))
+        update = settled(
+            lambda state: stage(_update, (x, state, loss.output, x, batch), transformation, loss), training.optimizer
+        )
+        return cls(loss, update)
+
+    def prepare(self, training: Training) -> Training:
+        assert self.update is not None
+        return training._replace(optimizer=as_state_of(self.update, training.optimizer))
 
     def without_update(self) -> Self:
         return replace(self, update=None)
 
     def __call__(self, carry: tuple[Any, Training], rows: Any, true: jax.Array) -> tuple[Any, jax.Array]:
-        x, (state, seed, steps) = carry
+        x, (state, seed, steps, _) = carry
         batch, update = (rows, seed, steps), self.update
         if update is None:
             return (x, Training(state, seed, steps + 1)), self.loss((x, batch))
@@ -55,10 +64,27 @@ class BatchStep:
         return (x, Training(state, seed, steps + 1)), value
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class BatchSlope:
+    """In place of a step: the size of the slope of a batch's loss along a direction."""
+
+    loss: Program
+    direction: Any
+
+    def __call__(self, carry: tuple[Any, Training], rows: Any, true: jax.Array) -> tuple[Any, jax.Array]:
+        x, training = carry
+        gradient = jax.grad(lambda x: self.loss((x, (rows, training.seed, training.steps))))(x)
+        slope = sum(jax.tree.leaves(jax.tree.map(lambda g, d: jnp.sum(g * d), gradient, self.direction)))
+        return (x, training._replace(steps=training.steps + 1)), jnp.abs(slope)
+
+
 def _call_loss(arguments: Any, fun: Callable[..., Any], wants_key: bool) -> jax.Array:
     x, (rows, seed, steps) = arguments
     options = {"key": jax.random.fold_in(jax.random.key(seed), steps)} if wants_key else {}
-    return jnp.reshape(as_cost(fun(x, rows, **options)), ())
+    with callers_modes():
+        loss = fun(x, rows, **options)
+    return jnp.reshape(as_cost(loss), ())
 
 
 def _update(arguments: Any, transformation: Any, loss: Program) -> Any:
