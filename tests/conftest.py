@@ -9,9 +9,6 @@ import pytest
 import jaxopt_lite  # noqa: F401  (turns on float64 before any test makes an array)
 from tests import nist
 
-if jax.__version_info__ < (0, 11):  # what the library chooses for itself, here for the tests' own jit too
-    environ["XLA_FLAGS"] = environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
-
 
 @pytest.fixture
 def compilations():
