@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -14,9 +14,20 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxopt_lite.controls import progress_bar, warn
 from jaxopt_lite.engine.blocks import map_blocks, sharded_map
+from jaxopt_lite.engine.control import STATIC
 from jaxopt_lite.engine.devices import is_sharded
+from jaxopt_lite.engine.integers import watched
 from jaxopt_lite.engine.tracing import Program, is_eager, stage_flat
-from jaxopt_lite.inputs import as_array, as_count, as_rows, is_list_of_numbers, require_aligned, widened
+from jaxopt_lite.inputs import (
+    as_array,
+    as_count,
+    as_rows,
+    as_stacks,
+    is_key,
+    require_aligned,
+    require_integer_room,
+    widened,
+)
 from jaxopt_lite.status import Outcome, Status, has_failed, tally
 
 _RESULT_BYTES = 2**33
@@ -40,8 +51,8 @@ def batch(
 
     Args:
         solve: Solves one problem, and returns a `Fit`, a `Result` or any pytree of arrays.
-        arrays: Arrays of any size, memory-mapped ones too, or pytrees of them. If they are sharded along their
-            leading axes, each device solves its own rows.
+        arrays: Arrays of any size, memory-mapped ones too, or pytrees of them. A list holds one item for each
+            problem. If the arrays are sharded along their leading axes, each device solves its own rows.
         ndim: How many leading axes count problems: 2 for a stack of images with time last.
         where: A mask over those axes. Where it is false, floats are NaN, integers -1, and a result is `SKIPPED`.
         progress: Whether to show a progress bar. It needs tqdm.
@@ -61,10 +72,12 @@ def batch(
             "batch manages memory from Python, so it cannot run under jit, vmap or grad. Use jax.vmap there."
         )
     ndim = as_count(ndim, "ndim", 1)
-    require_aligned(arrays=arrays, where=where)
-    leaves, tree = jax.tree.flatten(arrays, is_leaf=is_list_of_numbers)
-    leaves = [leaf if isinstance(leaf, np.ndarray) else as_array(leaf, "arrays") for leaf in leaves]
-    shape = _leading_shape(leaves, ndim)
+    require_aligned(ndim, arrays=arrays, where=where)
+    arrays = tuple(as_stacks(array, f"arrays[{index}]") for index, array in enumerate(arrays))
+    shape = _leading_shape(jax.tree.leaves(arrays), ndim)
+    leaves, tree = jax.tree.flatten(_keys_as_bits(arrays))
+    for leaf in leaves:
+        require_integer_room(leaf, "arrays")
     if where is not None and ((where := as_array(where, "where").copy()).shape != shape or where.dtype != bool):
         raise ValueError(f"where holds {where.dtype} in shape {where.shape}. Give booleans in shape {shape}.")
 
@@ -81,7 +94,12 @@ def batch(
             axes = (..., *[None] * (node.status.ndim - ndim))
             return replace(node, status=jnp.where(solved[axes], node.status, others[axes]))
 
-        results = jax.tree.unflatten(output_tree, outputs)
+        results, wrapped = _bits_as_keys(jax.tree.unflatten(output_tree, outputs))
+        if wrapped is not None and jnp.any(wrapped):
+            raise ValueError(
+                "solve computes an integer that is too large for its type, and wraps around. Convert the arrays to "
+                "floats with .astype(float)."
+            )
         return results if solved is None else jax.tree.map(mark, results, is_leaf=_is_outcome)
 
     count = math.prod(shape) if where is None else int(where.sum())
@@ -94,9 +112,10 @@ def batch(
             observe(outputs, solved)
     else:
         outputs, solved = _in_blocks(program, leaves, shape, where, progress, observe)
+    results = present(outputs, solved, Status.STOPPED)
     outcomes = filter(_is_outcome, jax.tree.leaves(jax.tree.unflatten(output_tree, outputs), _is_outcome))
     _warn_of_failures(list(outcomes))
-    return present(outputs, solved, Status.STOPPED)
+    return results
 
 
 def shard(data: Any) -> Any:
@@ -113,7 +132,31 @@ def shard(data: Any) -> Any:
         )
     sharding = NamedSharding(Mesh(jax.devices(), "rows"), jax.P("rows"))
     # Copies, since a device may share the memory of the array that it is given.
-    return jax.tree.map(lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, lambda i: leaf[i].copy()), data)
+    spread = jax.tree.map(
+        lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, lambda i: leaf[i].copy()), _keys_as_bits(data)
+    )
+    return _bits_as_keys(spread)
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class _Keys:
+    """Typed random keys in a form that NumPy can hold."""
+
+    bits: Any
+    kind: Any = field(metadata=STATIC)
+
+
+def _keys_as_bits(tree: Any) -> Any:
+    return jax.tree.map(lambda a: _Keys(jax.random.key_data(a), jax.random.key_impl(a)) if is_key(a) else a, tree)
+
+
+def _bits_as_keys(tree: Any) -> Any:
+    return jax.tree.map(
+        lambda a: jax.random.wrap_key_data(a.bits, impl=a.kind) if isinstance(a, _Keys) else a,
+        tree,
+        is_leaf=lambda node: isinstance(node, _Keys),
+    )
 
 
 def _is_outcome(node: Any) -> bool:
@@ -121,15 +164,18 @@ def _is_outcome(node: Any) -> bool:
 
 
 def _call_solve(rows: tuple[Any, ...], solve: Callable[..., Any]) -> Any:
-    return solve(*jax.tree.map(widened, rows))
+    # uint64 is widened where that is watched, since it may not fit.
+    rows = jax.tree.map(lambda a: a if a.dtype == np.uint64 else widened(a), _bits_as_keys(rows))
+    return _keys_as_bits(watched(lambda rows: solve(*jax.tree.map(widened, rows)), rows))
 
 
 def _leading_shape(leaves: list[Any], ndim: int) -> tuple[int, ...]:
     shapes = {leaf.shape[:ndim] for leaf in leaves}
     if len(shapes) != 1 or len(shape := shapes.pop()) < ndim:
         raise ValueError(
-            f"The arrays have shapes {[leaf.shape for leaf in leaves]}, but must agree in their first ndim={ndim} "
-            "axes. Let solve close over whatever all problems share."
+            f"The arrays have shapes {list(dict.fromkeys(leaf.shape for leaf in leaves))}, but must agree in their "
+            f"first ndim={ndim} axes. Let solve close over whatever all problems share. Pad curves of different "
+            'lengths with NaN, and fit them with nan_policy="omit".'
         )
     return shape
 

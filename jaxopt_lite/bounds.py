@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lite.inputs import as_floats, is_traced, locate
+from jaxopt_lite.inputs import as_args, as_floats, as_start, is_traced, join, locate, require_same_order
 from jaxopt_lite.problems.box import Box
 
 
@@ -21,6 +21,28 @@ class Bounds(NamedTuple):
     upper: Any = None
 
 
+def as_problem(x0: Any, args: Any, bounds: Any = None, pairs: bool = False) -> tuple[Any, tuple[Any, ...], Box]:
+    """A solver's start, arguments and box. Their labels are compared first, since arrays have none."""
+    if type(x0) not in (np.ndarray, list, float, int):
+        require_same_order(x0=x0, bounds=bounds, args=args)
+    start = as_start(x0)
+    if pairs and isinstance(bounds, list | tuple | np.ndarray | jax.Array) and not isinstance(bounds, Bounds):
+        _require_sorted_keys(x0)
+    return start, as_args(args), as_box(bounds, start, pairs)
+
+
+def _require_sorted_keys(x0: Any) -> None:
+    """JAX orders a dict by its keys, and not as it was written."""
+    for node in jax.tree.leaves(x0, is_leaf=lambda node: type(node) is dict):
+        if type(node) is dict and list(node) != sorted(node):
+            raise ValueError(
+                f"x0 has the keys {join(list(map(repr, node)))}, and bounds does not say which pair belongs to "
+                "which. Write jl.Bounds(lower, upper), with a dict for each side."
+            )
+        if type(node) is dict:
+            _require_sorted_keys(list(node.values()))
+
+
 def as_box(bounds: Any, x0: Any, pairs: bool) -> Box:
     """The box for a start. A bare sequence is `(low, high)` for each parameter if `pairs`, else `(lower, upper)`."""
     if bounds is None:
@@ -30,6 +52,8 @@ def as_box(bounds: Any, x0: Any, pairs: bool) -> Box:
         bounds = Bounds(bounds.lb, bounds.ub)
     elif not isinstance(bounds, Bounds):
         bounds = _from_pairs(bounds, x0) if pairs else _from_sides(bounds)
+    if hasattr(bounds.lower, "to_numpy"):
+        require_same_order(bounds=bounds)
     lower, upper = _side(bounds.lower, x0, -np.inf), _side(bounds.upper, x0, np.inf)
     if is_traced(lower + upper):
         return Box(

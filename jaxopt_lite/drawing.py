@@ -27,21 +27,27 @@ def literal(text: Any) -> str:
 
 
 def add_legend(ax: Any, entries: list[tuple[Any, str]]) -> None:
+    """A legend of these handles and labels, after those that earlier pictures and the user have put on `ax`."""
+    earlier = getattr(ax.get_legend(), "entries", {}) | dict(zip(*ax.get_legend_handles_labels(), strict=True))
+    texts = earlier | {handle: literal(label) for handle, label in entries}
     # The search for the best place takes seconds among a million points.
     place = "best" if sum(np.size(line.get_xdata()) for line in ax.lines) < 100_000 else "upper right"
     # The texts go in afterwards, since matplotlib drops a label that starts with an underscore.
-    legend = ax.legend([handle for handle, _ in entries], ["-"] * len(entries), loc=place)
-    for text, (handle, label) in zip(legend.get_texts(), entries, strict=True):
-        handle.set_label(literal(label))  # for a later ax.legend()
-        text.set_text(literal(label))
+    legend = ax.legend(list(texts), ["-"] * len(texts), loc=place)
+    legend.entries = texts
+    for text, (handle, label) in zip(legend.get_texts(), texts.items(), strict=True):
+        handle.set_label(label)  # for a later ax.legend()
+        text.set_text(label)
 
 
 def draw_runs(ax: Any, curves: dict[Any, Any], ends: bool) -> None:
     entries = []
-    for index, (label, curve) in enumerate(curves.items()):
+    earlier = sum(str(line.get_gid()).startswith("run-") for line in ax.lines)
+    for index, (label, curve) in enumerate(curves.items(), earlier):
         color, marker = look(index)
         layer = 2 + 1 / (index + 1)  # the first run on top
         lines = ax.plot(*curve, color=color, marker=marker if len(curve[0]) <= 100 else "", ms=3.5, zorder=layer)
+        lines[0].set_gid(f"run-{index}")
         entries.append((lines[0], label))
         if ends:
             ax.plot(*(part[:1] for part in curve), "o", mfc="white", mec=color, ms=7, zorder=layer + 2)

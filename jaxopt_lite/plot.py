@@ -14,7 +14,15 @@ from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.drawing import add_legend, axes_or_new, draw_runs, literal, look, residual_axes
 from jaxopt_lite.fitting.fit import Fit
-from jaxopt_lite.inputs import as_args, as_floats, require_aligned, require_none
+from jaxopt_lite.inputs import (
+    as_args,
+    as_floats,
+    has_columns,
+    named_columns,
+    require_aligned,
+    require_none,
+    require_symmetric_labels,
+)
 from jaxopt_lite.result import History, names_of
 from jaxopt_lite.status import Outcome
 
@@ -141,7 +149,7 @@ def fit(fit: Fit, x: Any, y: Any, sigma: Any = None, *, level: float = 0.95, ax:
 
 def _name(data: Any, default: str) -> str:
     """The label of a Series, or of the one column of a table."""
-    name = getattr(data, "name", None) if np.ndim(data) == 1 else next(iter(getattr(data, "keys", list)()), None)
+    name = next(iter(named_columns(data, None)), None) if has_columns(data) else getattr(data, "name", None)
     return literal(default if name is None else name)
 
 
@@ -206,11 +214,19 @@ def _landscape(fun: Callable[..., Any], runs: Any, args: Any, limits: Any) -> tu
 def _error_bars(sigma: Any, y: np.ndarray) -> np.ndarray:
     errors = np.asarray(as_floats(0 if sigma is None else sigma, "sigma"))
     if y.ndim == 1 and errors.shape == y.shape * 2:
+        require_symmetric_labels(sigma, "sigma")
         return np.sqrt(errors.diagonal())
     if errors.shape not in (y.shape, (), (1,)):
         raise ValueError(f"sigma has shape {errors.shape}. Give one number, or one for each of y's {y.shape}.")
     require_none(errors, errors < 0, "sigma is negative", "Give standard deviations.")
     return np.broadcast_to(errors, y.shape).ravel()
+
+
+def _grid(x: np.ndarray) -> np.ndarray:
+    """Rising values, filled in for both a linear and a logarithmic axis: the caller may set either, at any time."""
+    sides = [side for side in (x[x < 0], x[x > 0]) if side.size]
+    between = np.concatenate([np.linspace(x[0], x[-1], 500), *(np.geomspace(side[0], side[-1], 500) for side in sides)])
+    return np.union1d(x, between.clip(x[0], x[-1]))
 
 
 def _curve(fit: Fit, inputs: Any, x: np.ndarray, predicted: np.ndarray, level: float) -> list[np.ndarray]:
@@ -224,8 +240,8 @@ def _curve(fit: Fit, inputs: Any, x: np.ndarray, predicted: np.ndarray, level: f
     rows = np.argsort(x)
     if not len(rows := rows[np.isfinite(x[rows])]):
         raise ValueError("x has no finite value, so there is no curve to draw. Give the fit's data.")
-    rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), 4 * _CROWD), dtype=int)]
-    grid = np.union1d(x[rows], np.linspace(x[rows[0]], x[rows[-1]], 500))
+    rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), 3 * _CROWD), dtype=int)]
+    grid = _grid(x[rows])
     # A model that mixes rows, or that holds an array as long as the data, has a meaning only at the data.
     with contextlib.suppress(TypeError, ValueError, IndexError):
         fine = band(jax.tree.map(lambda a: grid.reshape([-1 if n > 1 else 1 for n in a.shape]), inputs), grid.size)

@@ -124,6 +124,24 @@ def test_bad_input(arrays, options, message):
         jl.batch(fit, *arrays, **options)
 
 
+@pytest.mark.parametrize("kind", ["threefry2x32", "unsafe_rbg"])
+def test_typed_random_keys_go_in_and_come_out(kind):
+    keys = jax.random.split(jax.random.key(0, impl=kind), 4)
+    for given in keys, list(keys), jl.shard(keys):
+        assert (jl.batch(lambda key: key, given) == keys).all()
+    assert jl.batch(lambda key: key, keys.reshape(2, 2), ndim=2, where=np.eye(2, dtype=bool))[1, 1] == keys[3]
+
+
+def test_a_typed_key_seeds_each_problem():
+    def noise(key):
+        return jl.root(lambda x, key: x - jax.random.normal(key), args=(key,), bracket=(-9, 9)).x
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    draws = jax.vmap(jax.random.normal)(keys)
+    assert_allclose(jl.batch(noise, keys), draws)
+    assert_allclose(noise(keys[0]), draws[0])
+
+
 def test_a_trace_is_reused_only_while_the_function_means_the_same():
     def powers(exponents):
         predictions = []

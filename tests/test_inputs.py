@@ -1,4 +1,8 @@
 import collections
+import gc
+import signal
+from decimal import Decimal
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxopt_lite as jl
 from jaxopt_lite.bounds import as_box
+from jaxopt_lite.inputs import as_array
 from tests.cases import LINE_COV, LINE_PARAMS, LINE_X, LINE_Y, line
 
 FORMS = {
@@ -111,6 +116,41 @@ def test_bytes_do_not_turn_float32_training_into_float64():
 
 def test_masked_integers_in_a_batch_keep_their_digits():
     assert_array_equal(jl.batch(lambda x: x * x, np.ma.masked_equal(np.array([65535, 0], "u2"), 0)), [65535**2, np.nan])
+
+
+def objects(*items):
+    return np.array(items, object)
+
+
+def test_objects_are_read_as_the_typed_array_is():
+    z = objects(np.complex128(1 + 2j), np.complex64(3j), 4)
+    for given in z, pd.Series(z), np.ma.array(z), [z[0], Fraction(3) * 1j, Decimal(4)], objects(z[0], 3j, Fraction(4)):
+        assert_array_equal(as_array(given, "y"), [1 + 2j, 3j, 4])
+    assert_array_equal(jl.batch(jnp.imag, z), [2, 3, 0])
+    assert_array_equal(as_array(np.ma.array(objects(1j, "none"), mask=[0, 1]), "y"), [1j, np.nan])
+    assert as_array(objects(2**60 + 1, 0), "y")[0] == 2**60 + 1
+
+
+def test_ctrl_c_stays_a_keyboard_interrupt():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    pairs = [(jnp.ones(()), jnp.zeros((), int))] * 2
+    before, caught = signal.signal(signal.SIGVTALRM, interrupt), 0
+    gc.disable()  # Python ignores an exception in JAX's callback for the collector
+    try:
+        for _ in range(100):
+            try:
+                signal.setitimer(signal.ITIMER_VIRTUAL, 1e-3)
+                for _ in range(10_000):
+                    as_array(pairs, "scores")
+            except KeyboardInterrupt:
+                caught += 1
+    finally:
+        gc.enable()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert caught == 100
 
 
 SERIES, FRAME = pd.Series(LINE_Y), pd.DataFrame({"u": LINE_X, "v": LINE_Y})
@@ -250,6 +290,10 @@ def test_x_has_the_structure_and_dtypes_of_the_start():
         ({"xdata": list("abcd")}, TypeError, "xdata holds text"),
         ({"xdata": pd.Series(["0", "1", "2", "3"])}, TypeError, "xdata holds '0'"),
         ({"xdata": pd.date_range("2020", periods=4)}, TypeError, "xdata holds dates"),
+        ({"xdata": objects(*map(np.timedelta64, range(4), "smhD"))}, TypeError, "xdata holds dates or durations"),
+        ({"xdata": [0.0, 1, 2, np.timedelta64(3, "s")]}, TypeError, "xdata holds dates or durations"),
+        ({"xdata": np.ma.array(np.arange(4).astype("m8[s]"), mask=[1, 0, 0, 0])}, TypeError, "xdata holds dates"),
+        ({"xdata": 17 * 10**17 + 100 * np.arange(4)}, ValueError, "xdata holds integers near 1.7e.18.*offset"),
         ({"xdata": np.zeros(4, [("t", float)])}, TypeError, "xdata is a structured array"),
         ({"xdata": [pd.Series(LINE_X), pd.Series(LINE_X)[::-1]]}, ValueError, r"xdata\[1\] has other index"),
         ({"ydata": [np.ma.masked_equal(LINE_Y, 2)]}, ValueError, r"ydata has NaN at position \(0, 2\)"),

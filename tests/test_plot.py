@@ -113,6 +113,26 @@ def test_a_second_fit_shares_the_panel_in_another_colour(fit):
     assert len({points.get_color() for points, *_ in below.containers}) == 2
 
 
+def test_a_second_picture_adds_to_the_legend(fit):
+    ax = plt.subplot()
+    ax.axhline(label="limit")
+    jl.plot.fit(fit, X, Y + 1, level=0.5, ax=jl.plot.fit(fit, X, Y, ax=ax))
+    assert legend(ax) == ["limit", "data", "fit", "95 % confidence", "data", "fit", "50 % confidence"]
+    ax = jl.plot.convergence({"b": run()}, ax=jl.plot.convergence({"_a": run()}))
+    assert legend(ax) == ["_a", "b"]
+    assert len({curve.get_color() for curve in ax.lines}) == 2
+
+
+@pytest.mark.parametrize("first", [1e-10, 0, -1e-10], ids=["doses", "with a control", "signed"])
+def test_a_curve_is_smooth_on_a_logarithmic_axis(fit, first):
+    ax = jl.plot.fit(fit, [first, 1e-10, 1e-7, 1e-4], Y)
+    ax.set_xscale("log")
+    for x in ax.lines[-1].get_xdata(), np.unique(ax.collections[-1].get_paths()[0].vertices[:, 0]):
+        assert (x[0], x[-1]) == (first, 1e-4)
+        assert np.diff(np.log10(x[x > 0])).max() < 6 / 400
+        assert np.diff(x).max() < 1e-4 / 400
+
+
 def test_missing_points_are_left_out(fit):
     y = np.ma.array([1, 3, 2, 6], mask=[0, 1, 0, 0])
     ax = jl.plot.fit(fit, [np.nan, 1, 2, 3], y, [1, 1, np.inf, 1])

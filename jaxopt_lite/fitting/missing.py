@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lite.inputs import all_finite, as_floats, is_traced, locate
+from jaxopt_lite.inputs import all_finite, as_array, as_floats, is_traced, locate, remainder
 
 
 def omits(nan_policy: Any) -> bool:
@@ -15,14 +15,28 @@ def omits(nan_policy: Any) -> bool:
 
 
 def with_gaps(value: Any, name: str, omit: bool, may_be_infinite: bool = False) -> tuple[Any, Any]:
-    """Floats, and a mask of the values to drop, or None if there are none.
+    """Like `numbers_with_gaps`, as floats."""
+    array, gaps = numbers_with_gaps(value, name, omit, may_be_infinite)
+    if array.dtype.char == "d":
+        return array, gaps
+    lost = None if is_traced(array) else remainder(array)
+    if lost is not None and 0 < np.ptp(array) < 1e6 * np.max(np.abs(lost)):
+        raise ValueError(
+            f"{name} holds integers near {array.max():.2g} that floats cannot tell well apart. Subtract an offset "
+            "first, such as the first value."
+        )
+    return as_floats(array, name), gaps
+
+
+def numbers_with_gaps(value: Any, name: str, omit: bool, may_be_infinite: bool = False) -> tuple[Any, Any]:
+    """An array, and a mask of the values to drop, or None if there are none.
 
     Masked values are always dropped, and NaN if `omit`. Any other value that is not finite is an error.
     """
-    array = as_floats(value, name)
+    array = as_array(value, name)
     if array.size == 0:
         raise ValueError(f"{name} is empty. Give at least one value.")
-    if all_finite(array):
+    if array.dtype.kind in "biu" or all_finite(array):
         return array, None
     if is_traced(array):
         gaps = (jnp.isnan(array) & omit) | ((array == jnp.inf) & may_be_infinite)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 
 from jaxopt_lite.fitting.missing import kept, with_gaps
-from jaxopt_lite.inputs import is_traced, require_none
+from jaxopt_lite.inputs import is_traced, require_none, require_symmetric_labels
 from jaxopt_lite.problems.linear_algebra import inner, nonzero
 from jaxopt_lite.problems.losses import Penalty
 
@@ -80,7 +80,7 @@ def observe(ydata: Any, sigma: Any, x_gaps: list[Any], omit: bool, poisson: bool
         return Observations(y)
     gaps = [y_gaps, *(_per_observation(mask, y.shape) for mask in x_gaps)]
     if sigma is not None:
-        sigma, sigma_gaps = with_gaps(sigma, "sigma", omit, may_be_infinite=True)
+        given, (sigma, sigma_gaps) = sigma, with_gaps(sigma, "sigma", omit, may_be_infinite=True)
         if sigma.dtype.kind == "c":
             raise TypeError("sigma is complex. Give the real standard deviation that both parts of each value share.")
         is_matrix = y.ndim == 1 and sigma.shape == y.shape * 2
@@ -102,6 +102,7 @@ def observe(ydata: Any, sigma: Any, x_gaps: list[Any], omit: bool, poisson: bool
     if sigma is None:
         return Observations(y, keep=keep)
     if is_matrix:
+        require_symmetric_labels(given, "sigma")
         if keep is not None:
             sigma = xp.where(keep & keep[:, None], sigma, xp.eye(len(y), dtype=sigma.dtype))
         return Observations(y, cholesky=_cholesky(sigma), keep=keep)

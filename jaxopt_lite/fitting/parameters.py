@@ -9,7 +9,16 @@ import numpy as np
 
 from jaxopt_lite.bounds import Bounds, as_box, require_inside
 from jaxopt_lite.fitting.model import default_values, parameter_names
-from jaxopt_lite.inputs import as_floats, as_start, is_traced, join
+from jaxopt_lite.inputs import (
+    as_floats,
+    as_pandas,
+    as_start,
+    has_columns,
+    is_traced,
+    join,
+    named_columns,
+    require_same_order,
+)
 from jaxopt_lite.problems.box import Box
 
 
@@ -22,7 +31,9 @@ class Parameters(NamedTuple):
 
 
 def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Parameters:
-    p0 = p0 if type(p0) is np.ndarray else _labels_as_keys(p0)
+    if hasattr(p0, "_fields") and set(p0._fields) == set(names := parameter_names(f, len(p0))):
+        p0 = [getattr(p0, name) for name in names]
+    p0 = _labels_as_keys(p0, ())
     guessed = p0 is None or isinstance(p0, Mapping)
     if guessed:
         names = parameter_names(f, None)
@@ -35,7 +46,10 @@ def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Pa
     if bounds is None and fixed is None:
         return Parameters(names, everything, start, Box(), None)
 
-    box = as_box(_as_sides(bounds, names), start, pairs=False)
+    bounds = _as_sides(bounds, names)
+    if hasattr(p0, "iloc"):
+        require_same_order(p0=p0, bounds=bounds)
+    box = as_box(bounds, start, pairs=False)
     if guessed and box.bounded:
         start = _vector(
             [
@@ -44,7 +58,7 @@ def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Pa
             ],
             "p0",
         ).astype(start.dtype)
-    held = _held(_labels_as_keys(fixed), names, start)
+    held = _held(_labels_as_keys(fixed, names), names, start)
     if box.bounded and not is_traced(box):
         held = {names[i]: box.lower[i] for i in everything if box.lower[i] == box.upper[i]} | held
     if held:
@@ -61,19 +75,41 @@ def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Pa
 
 
 def in_order(starts: Any, names: tuple[str, ...]) -> Any:
-    """A DataFrame of starts with its named columns in the order of the parameters."""
-    if hasattr(starts, "columns") and all(isinstance(label, str) for label in starts.columns):
-        _by_name(starts, "starts", names)
-        return starts[[name for name in names if name in starts]]
+    """Starts that name their parameters, as a table or row by row, with those in order."""
+
+    def ordered(named: Any) -> list[Any]:
+        given = _by_name(named, "starts", names)
+        if missing := [name for name in names if name not in given]:
+            raise ValueError(f"starts has no value for {join(missing)}. Give one for each parameter.")
+        return [given[name] for name in names]
+
+    starts = as_pandas(starts)
+    if isinstance(starts, list | tuple):
+        rows = (_labels_as_keys(row, names) for row in starts)
+        return [ordered(row) if isinstance(row, Mapping) else row for row in rows]
+    if hasattr(starts, "index") and getattr(starts, "ndim", 0) == 2 and set(starts.index) == set(names):
+        starts = starts.T
+    columns = named_columns(starts, None) if has_columns(starts) else {}
+    if any(isinstance(label, str) for label in columns):
+        return as_floats(ordered(columns), "starts").reshape(len(names), -1).T
     return starts
 
 
-def _labels_as_keys(values: Any) -> Any:
-    """A Series or a DataFrame's only row, if it is labelled with names, means what a dict does."""
-    if hasattr(values, "columns") and len(values) == 1:
-        values = values.iloc[0]
+def _labels_as_keys(values: Any, names: tuple[str, ...]) -> Any:
+    """One value for each name means what a dict does: a Series, a DataArray, a table's only row or column, or a named
+    tuple whose fields are among `names`."""
+    if values is None or type(values) in (list, tuple, dict, float, int, np.ndarray):
+        return values
+    if hasattr(values, "_fields"):
+        return values._asdict() if set(values._fields) <= set(names) else values
+    if hasattr(values, "dims") and not isinstance(values, Mapping):
+        values = as_pandas(values.squeeze() if values.size > 1 else values)
+    if hasattr(values, "iloc") and values.ndim == 2:
+        values = values.iloc[0] if len(values) == 1 else values.squeeze("columns")
+    elif hasattr(values, "columns") and len(values) == 1:
+        return {name: as_floats(column, f"column {name!r}")[0] for name, column in named_columns(values, None).items()}
     is_named = hasattr(values, "iloc") and values.ndim == 1 and all(isinstance(label, str) for label in values.index)
-    return values.to_dict() if is_named else values
+    return dict(zip(named_columns(values, None), values.tolist(), strict=True)) if is_named else values
 
 
 def _by_name(values: Mapping[str, Any], argument: str, names: tuple[str, ...]) -> dict[str, Any]:
@@ -92,12 +128,12 @@ def _vector(values: list[Any], argument: str) -> Any:
 
 
 def _as_sides(bounds: Any, names: tuple[str, ...]) -> Any:
-    bounds = _labels_as_keys(bounds)
+    bounds = bounds if isinstance(bounds, Bounds) else _labels_as_keys(bounds, names)
     if isinstance(bounds, tuple | list) and len(bounds) == 2:
         return Bounds(
             *(
                 [_by_name(side, "bounds", names).get(name) for name in names] if isinstance(side, Mapping) else side
-                for side in map(_labels_as_keys, bounds)
+                for side in (_labels_as_keys(side, names) for side in bounds)
             )
         )
     if not isinstance(bounds, Mapping):

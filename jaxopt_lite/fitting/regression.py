@@ -1,8 +1,8 @@
 """`linear_regression`."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,13 +15,28 @@ from jaxopt_lite.engine.implicit import differentiated_as
 from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.fitting.covariance import require_room
 from jaxopt_lite.fitting.fit import Design, Fit
-from jaxopt_lite.fitting.linear import Line, Table, solve_linear
-from jaxopt_lite.fitting.missing import kept, omits, with_gaps
-from jaxopt_lite.fitting.model import has_columns, named_columns
+from jaxopt_lite.fitting.linear import Line, Local, Table, solve_linear
+from jaxopt_lite.fitting.missing import kept, numbers_with_gaps, omits
 from jaxopt_lite.fitting.statistics import from_scipy
-from jaxopt_lite.inputs import as_floats, is_traced, join, require_aligned, require_none
+from jaxopt_lite.inputs import (
+    as_array,
+    as_floats,
+    as_pandas,
+    has_columns,
+    is_traced,
+    join,
+    named_columns,
+    remainder,
+    require_aligned,
+    require_none,
+)
 from jaxopt_lite.problems.linear_algebra import matmul
 from jaxopt_lite.status import Status
+
+_MESSAGES = {
+    Status.CONVERGED: "Solved by linear least squares.",
+    Status.NONFINITE: "The data holds NaN or infinity, or no row has any weight. Check the data.",
+}
 
 
 @jax.tree_util.register_dataclass
@@ -34,6 +49,26 @@ class Regression(Fit):
     """
 
     _centred: jax.Array
+    _local: Local
+
+    @property
+    def message(self) -> Any:
+        """What `status` means. For one fit, it also names any columns that the data does not tell apart."""
+        return _reworded(super().message)
+
+    def predict(self, x: Any, interval: str | None = None, level: float = 0.95, sigma: Any = None) -> Any:
+        """As `Fit.predict`."""
+        model = self._design.model
+        require_aligned(x=x, sigma=sigma)
+        rows, lost = model.read(x)
+
+        def from_origin(fit: Regression) -> Any:
+            origin, params, statistics = fit._local
+            near = origin.measure(rows, lost, model.intercept)
+            local = replace(fit, params=params, _statistics=statistics)
+            return Fit.predict(local, near[..., 0] if rows.ndim == 1 == model.width else near, interval, level, sigma)
+
+        return self._for_each(from_origin, self)
 
     @property
     def adjusted_r2(self) -> jax.Array:
@@ -59,6 +94,15 @@ class Regression(Fit):
         return super().overall() | more | {"F": self.fvalue, "p of F": self.f_pvalue}
 
 
+def _reworded(message: Any) -> Any:
+    """A linear fit has no start, and no other solution than the best."""
+    if not isinstance(message, str):
+        return np.vectorize(_reworded, [object])(message)
+    for status, text in _MESSAGES.items():
+        message = message.replace(status.message, text)
+    return message
+
+
 class LinearModel(NamedTuple):
     labels: tuple[Hashable, ...] | None
     width: int
@@ -66,17 +110,21 @@ class LinearModel(NamedTuple):
 
     def convert(self, x: Any) -> Any:
         """Rows of predictors. A flat list is one row, or for a single predictor one value to a row."""
+        return self.read(x)[0]
+
+    def read(self, x: Any) -> tuple[Any, Any]:
+        """Those rows, and what their integers lost in becoming floats, or None."""
         require_aligned(x=x)
-        if self.labels is not None and _is_labelled(x) and (self.width > 1 or not hasattr(x, "name")):
-            columns = [as_floats(column, f"x[{label!r}]") for label, column in named_columns(x, self.labels).items()]
+        x = as_pandas(x) if self.labels is not None else x
+        if self.labels is not None and (has_columns(x) or (self.width > 1 and hasattr(x, "iloc"))):
+            columns = [as_array(column, f"x[{label!r}]") for label, column in named_columns(x, self.labels).items()]
             xp = jnp if is_traced(columns) else np
-            return xp.stack(xp.broadcast_arrays(*columns), axis=-1)
-        x = as_floats(x, "x").copy()  # JAX may read it after the caller has moved on
-        if self.width == 1 and x.ndim < 2:
-            return x[..., None]
+            return _side_by_side([column[..., None] for column in xp.broadcast_arrays(*columns)])
+        x = as_array(x, "x")
+        x = x[..., None] if self.width == 1 and x.ndim < 2 else x
         if x.shape[-1:] != (self.width,):
             raise ValueError(f"x has shape {x.shape}. Give rows of the {self.width} predictors, without the intercept.")
-        return x
+        return _side_by_side([x.copy()])  # JAX may read it after the caller has moved on
 
     def __call__(self, params: jax.Array, x: Any) -> jax.Array:
         return matmul(jnp.asarray(x), params[self.intercept :]) + (params[0] if self.intercept else 0)
@@ -105,9 +153,10 @@ def linear_regression(
         ('intercept', 'dose') [0.9 1.4] 0.7
     """
     omit, intercept = omits(nan_policy), bool(intercept)
-    require_aligned(y=y, X=X, weights=weights)
+    require_aligned(1, y=y, X=X, weights=weights)
+    X = as_pandas(X)
     if has_columns(X):  # before each column is read
-        require_room(intercept + len(X.keys()), "linear_regression")
+        require_room(intercept + len(named_columns(X, None)), "linear_regression")
     table, labels = _as_table(X, y, weights, omit)
     width = table.x.shape[1]
     require_room(intercept + width, "linear_regression")
@@ -120,7 +169,17 @@ def linear_regression(
         names, tuple(range(len(names))), LinearModel(labels, width, intercept), "gaussian", weights is not None, False
     )
     return Regression(
-        line.params, line.cov, line.status, line.nit, line.nit, None, None, line.statistics, design, line.centred
+        line.params,
+        line.cov,
+        line.status,
+        line.nit,
+        line.nit,
+        None,
+        None,
+        line.statistics,
+        design,
+        line.centred,
+        line.local,
     )
 
 
@@ -131,7 +190,7 @@ def _solve(table: Table, intercept: bool) -> Line:
 
     if is_eager():
         table = Table(*map(on_device, table))
-        line = solve_linear(table, intercept, False)
+        line = solve_linear(table, intercept, False, table.y_remainder is not None)
         if needs_care(line._replace(inflation=np.asarray(line.inflation))):
             return jax.block_until_ready(solve_linear(table, intercept, True))  # it may be reading the caller's arrays
         return line
@@ -140,7 +199,8 @@ def _solve(table: Table, intercept: bool) -> Line:
         line = solve_linear(table, intercept, False)
         # A derivative needs the Gram matrix, and is NaN where that has lost its digits.
         lost = jnp.where(line.inflation * jnp.finfo(line.params.dtype).eps < 1e-3, 1, jnp.nan).astype(line.params.dtype)
-        return line._replace(params=line.params * lost, cov=line.cov * lost)
+        local = line.local._replace(params=line.local.params * lost)
+        return line._replace(params=line.params * lost, cov=line.cov * lost, local=local)
 
     constant = jax.lax.stop_gradient(table)
     line = solve_linear(constant, intercept, False)
@@ -150,42 +210,56 @@ def _solve(table: Table, intercept: bool) -> Line:
     return differentiated_as(reference, line, table)
 
 
-def _is_labelled(x: Any) -> bool:
-    return isinstance(x, Mapping) or hasattr(x, "iloc")
+def _side_by_side(blocks: list[Any]) -> tuple[Any, Any]:
+    """Blocks of columns as one array of floats, and what their integers lost in that, or None if nothing."""
+    xp = jnp if is_traced(blocks) else np
+    floats, lost = [as_floats(block, "x") for block in blocks], list(map(remainder, blocks))
+    x = floats[0] if len(floats) == 1 else xp.concatenate(floats, axis=-1)
+    if all(part is None for part in lost):
+        return x, None
+    return x, xp.concatenate(
+        [xp.zeros(b.shape) if a is None else a for a, b in zip(lost, blocks, strict=True)], axis=-1
+    )
 
 
 def _as_table(X: Any, y: Any, weights: Any, omit: bool) -> tuple[Table, tuple[Hashable, ...] | None]:
-    response, y_gaps = with_gaps(y, "y", omit)
+    response, y_gaps = numbers_with_gaps(y, "y", omit)
     if response.ndim != 1 and response.shape[1:] != (1,):
         raise ValueError(f"y has shape {response.shape}. Give one column; for several responses, use jax.vmap.")
     rows = len(response)
     gaps = [None if y_gaps is None else y_gaps.reshape(rows)]
 
     def read(value: Any, name: str) -> Any:
-        array, missing = with_gaps(value, name, omit)
+        array, missing = numbers_with_gaps(value, name, omit)
         if array.ndim not in (1, 2) or len(array) != rows:
             raise ValueError(
-                f"{name} has shape {array.shape}, but y has {rows} rows. Give one row for each value of y."
+                f"{name} has shape {array.shape}, but y has {rows} rows. Give one row for each value of y, or a dict "
+                "of columns."
             )
         gaps.append(None if missing is None else missing.reshape(rows, -1).any(axis=1))
         return array.reshape(rows, -1)
 
     labels = None
-    if hasattr(X, "iloc") and X.ndim == 1 and X.name is not None:
+    if getattr(X, "name", None) is not None and not has_columns(X) and len(X.shape) == 1:
         X = {X.name: X}
+    if isinstance(X, list | tuple) and len(X) == rows > 1 and hasattr(X[0], "to_numpy") and len(X[0]) == rows:
+        raise ValueError(
+            f"X holds {rows} labelled arrays of {rows} values, which may be its rows or its columns. Give a "
+            "DataFrame or a dict of columns."
+        )
     if has_columns(X):
         named = named_columns(X, None)
         labels, columns = tuple(named), [read(column, f"column {label!r} of X") for label, column in named.items()]
         if not columns or any(column.shape[1] != 1 for column in columns):
             raise ValueError("X must have at least one column, and each must be one-dimensional.")
-        x = (jnp if is_traced(columns) else np).concatenate(columns, axis=1)
     else:
-        x = read(X, "X")
+        columns = [read(X, "X")]
+    (x, x_lost), (response, y_lost) = _side_by_side(columns), _side_by_side([response.reshape(rows)])
     if x.dtype.kind == "c" or response.dtype.kind == "c":
         raise TypeError("X or y is complex. Use curve_fit for complex data.")
 
     if weights is not None:
-        weights = read(weights, "weights")
+        weights = as_floats(read(weights, "weights"), "weights")
         if weights.shape[1] != 1:
             raise ValueError(f"weights has shape {weights.shape}. Give one for each row.")
         weights = require_none(
@@ -195,4 +269,4 @@ def _as_table(X: Any, y: Any, weights: Any, omit: bool) -> tuple[Table, tuple[Ha
     keep = kept(gaps, (rows,))
     if keep is not None:
         weights = (jnp if is_traced((keep, weights)) else np).where(keep, 1.0 if weights is None else weights, 0)
-    return Table(x, response.reshape(rows), weights), labels
+    return Table(x, response, weights, x_lost, y_lost), labels

@@ -22,7 +22,7 @@ _MOST_STARTS = 2**20
 def as_starts(starts: Any, parameters: Parameters) -> Any:
     """Rows of starts for the free parameters, `p0` first."""
     names, free, start, box, _ = parameters
-    if np.ndim(starts) == 0:
+    if not isinstance(starts, list | tuple) and np.ndim(starts) == 0:
         rows = _spread(as_count(starts, "starts", 0), parameters)
     else:
         rows = as_start(as_floats(starts, "starts"), "starts")
@@ -68,7 +68,7 @@ def best_start(
     with progress_bar(len(starts), controls.progress, "start") as bar:
         for index, start in enumerate(starts):
             solution = attempt(problem, start)
-            if leader is None or _winner(np, *np.array([_score(leader), _score(solution)]).T):
+            if leader is None or _winner(np, *as_floats([_score(leader), _score(solution)], "scores").T):
                 best, leader = index, solution
             bar(index + 1, float(leader.cost))
             if controls.callback is not None and controls.callback(present(leader)):

@@ -68,6 +68,58 @@ def test_timestamps_and_extreme_units():
         assert_allclose(jl.linear_regression(x, LINE_Y).params[1], 1.4 * unit)
 
 
+STEPS, NOISE = np.arange(100), np.random.default_rng(1).normal(size=100)
+
+
+@pytest.mark.parametrize("start", [1.7e15, 17 * 10**17, -17 * 10**17], ids=["floats", "nanoseconds", "negative"])
+def test_an_offset_costs_no_digits(start):
+    assert_allclose(jl.linear_regression(start + STEPS, STEPS).params, [-start, 1], rtol=1e-14)
+    theirs = sm.OLS(STEPS + NOISE, sm.add_constant(STEPS)).fit()
+    ours = jl.linear_regression(start + STEPS, STEPS + NOISE)
+    at_zero = theirs.t_test([1, -float(start)])
+    assert_allclose(ours.params, [at_zero.effect.item(), theirs.params[1]], rtol=1e-12)
+    assert_allclose(ours.stderr, [at_zero.sd.item(), theirs.bse[1]], rtol=1e-12)
+    value, *band = ours.predict(start + STEPS, "confidence")
+    assert_allclose(value, theirs.fittedvalues, atol=1e-12)
+    assert_allclose(np.transpose(band), theirs.get_prediction().conf_int(), atol=1e-12)
+    assert_allclose(ours.predict(start + 7), theirs.fittedvalues[7])
+
+
+def test_an_offset_in_the_response_beside_a_constant_column_with_dropped_rows():
+    clock = 17 * 10**17 + STEPS
+    table = pd.DataFrame({"clock": np.where(STEPS == 5, 0, clock), "two": 2, "noise": NOISE})
+    fit = jl.linear_regression(table, 3 * clock, intercept=False, weights=STEPS != 5)
+    assert_allclose(fit.params[::2], [3, 0], atol=1e-13)
+    assert fit.identifiable.all()
+    assert fit.rss < 1e-20
+
+
+def test_the_rounding_of_an_offset_is_not_taken_for_data():
+    celsius = 20 + NOISE / 1000
+    twins = jl.linear_regression({"step": 1.7e15 + STEPS, "C": celsius, "K": celsius + 273.15}, STEPS + NOISE[::-1])
+    assert twins.identifiable.tolist() == [False, True, False, False]
+    units = jl.linear_regression({"step": STEPS, "C": celsius, "mC": celsius * 1000}, STEPS + NOISE[::-1])
+    assert units.identifiable.tolist() == [True, True, False, False]
+    assert_allclose(twins.stderr[1], units.stderr[1], rtol=1e-6)
+    assert jl.linear_regression(0.3 + 0.1 * STEPS / 99 - STEPS / 990, NOISE).identifiable.tolist() == [False, False]
+
+
+def test_offsets_under_transformations():
+    clocks = np.array([[0], [17 * 10**17]]) + np.arange(4)
+    fits = jax.vmap(jl.linear_regression, (0, None))(clocks, LINE_Y)
+    assert_allclose(fits["x1"], 1.4)
+    assert_allclose(fits.predict(clocks[1])[1], 0.9 + 1.4 * LINE_X)
+    hat = jax.grad(lambda y: jl.linear_regression(clocks[1], y).predict(clocks[1, 0]))(LINE_Y + 100)
+    assert_allclose(hat, [0.7, 0.4, 0.1, -0.2])
+
+
+def test_the_message_speaks_of_no_search():
+    fit = jl.linear_regression(LINE_X, LINE_Y)
+    assert fit.message == "Solved by linear least squares."
+    assert "local solution" not in str(fit)
+    assert jax.tree.map(lambda leaf: np.stack([leaf] * 2), fit).message.tolist() == [fit.message] * 2
+
+
 def test_transformations():
     assert_allclose(jax.grad(lambda y: jl.linear_regression(LINE_X, y)["x1"])(LINE_Y), [-0.3, -0.1, 0.1, 0.3])
     fits = jax.vmap(jl.linear_regression)(np.array([LINE_X, 1.7e9 + LINE_X, np.nan * LINE_X]), np.tile(LINE_Y, (3, 1)))
