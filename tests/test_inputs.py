@@ -128,6 +128,7 @@ def test_objects_are_read_as_the_typed_array_is():
         assert_array_equal(as_array(given, "y"), [1 + 2j, 3j, 4])
     assert_array_equal(jl.batch(jnp.imag, z), [2, 3, 0])
     assert_array_equal(as_array(np.ma.array(objects(1j, "none"), mask=[0, 1]), "y"), [1j, np.nan])
+    assert_array_equal(as_array([1, np.ma.masked, None], "y"), [1, np.nan, np.nan])
     assert as_array(objects(2**60 + 1, 0), "y")[0] == 2**60 + 1
 
 

@@ -63,7 +63,7 @@ def slope(y):
         (lambda: jl.batch(jnp.dot, STACK, STACK[..., ::-1], ndim=2), "other 't' coordinates"),
         (lambda: jl.batch(jnp.dot, FRAME, FRAME[["v", "u"]]), r"arrays\[1\] has other columns"),
         (lambda: jl.batch(jnp.sum, [SERIES, SERIES[::-1]]), r"arrays\[0\]\[1\] has other index"),
-        (lambda: jl.batch(jnp.sum, Y.to_dataset()), r"is a Dataset. Pass dict\(dataset\)"),
+        (lambda: jl.batch(jnp.sum, Y.to_dataset()), r"is a Dataset.*dict\(dataset\)"),
         (lambda: jl.batch(slope, tuple(CURVES)), "tuple of 4 arrays of 4 values"),
         (lambda: jl.batch(slope, [LINE_Y, LINE_Y[1:]]), "Pad curves of different lengths"),
         (lambda: as_args((Y.t, REVERSED)), r"args\[1\] has other 't' coordinates"),

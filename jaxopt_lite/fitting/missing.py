@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lite.inputs import all_finite, as_array, as_floats, is_traced, locate, remainder
+from jaxopt_lite.inputs import all_finite, as_array, as_floats, is_traced, locate, require_resolved
 
 
 def omits(nan_policy: Any) -> bool:
@@ -17,14 +17,8 @@ def omits(nan_policy: Any) -> bool:
 def with_gaps(value: Any, name: str, omit: bool, may_be_infinite: bool = False) -> tuple[Any, Any]:
     """Like `numbers_with_gaps`, as floats."""
     array, gaps = numbers_with_gaps(value, name, omit, may_be_infinite)
-    if array.dtype.char == "d":
-        return array, gaps
-    lost = None if is_traced(array) else remainder(array)
-    if lost is not None and 0 < np.ptp(array) < 1e6 * np.max(np.abs(lost)):
-        raise ValueError(
-            f"{name} holds integers near {array.max():.2g} that floats cannot tell well apart. Subtract an offset "
-            "first, such as the first value."
-        )
+    if array.dtype.kind in "iu":
+        require_resolved(array, name)
     return as_floats(array, name), gaps
 
 

@@ -1,6 +1,15 @@
 """Input as users bring it, turned into arrays or refused with the reason."""
 
-from jaxopt_lite.inputs.arrays import as_array, as_floats, is_key, is_traced, remainder, require_integer_room, widened
+from jaxopt_lite.inputs.arrays import (
+    as_array,
+    as_floats,
+    is_key,
+    is_traced,
+    remainder,
+    require_integer_room,
+    require_resolved,
+    widened,
+)
 from jaxopt_lite.inputs.faults import all_finite, join, locate, require_finite, require_none
 from jaxopt_lite.inputs.labels import (
     as_pandas,
@@ -36,6 +45,7 @@ __all__ = [
     "require_finite",
     "require_integer_room",
     "require_none",
+    "require_resolved",
     "require_same_order",
     "require_symmetric_labels",
     "widened",

@@ -21,8 +21,11 @@ def as_array(value: Any, name: str) -> Any:
     if isinstance(value, list | tuple) and not set(map(type, value)) <= {float, int, np.float64}:
         return _stack(value, name)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        filled = as_array(np.ma.filled(value, 0 if value.dtype == object else None), name)
-        return np.where(value.mask, np.nan, filled.astype(np.result_type(filled, float)))
+        return _with_nan(value.compressed(), np.ma.getmaskarray(value), name)
+    if hasattr(value, "iloc") and value.ndim == 1 and value.dtype.kind in "iu" and value.hasnans:
+        return _with_nan(value.dropna(), value.isna().to_numpy(), name)
+    if hasattr(value, "data_vars"):
+        raise TypeError(f"{name} is a Dataset. Pass one of its variables or, where a pytree will do, dict(dataset).")
     array = np.asarray(value)
     if array.dtype == object:
         return _from_objects(
@@ -41,6 +44,13 @@ def as_array(value: Any, name: str) -> Any:
     return array.astype(dtype, copy=False)
 
 
+def _with_nan(known: Any, gaps: np.ndarray, name: str) -> np.ndarray:
+    require_resolved(known := as_array(known, name), name)
+    array = np.full(gaps.shape, np.nan, np.result_type(known, float))
+    array[~gaps] = known
+    return array
+
+
 def _stack(items: Any, name: str) -> Any:
     """Each item is read alone. Within a list, NumPy would drop a mask, and turn Ctrl-C into a `ValueError`."""
     parts = [item if type(item) in (float, int) else as_array(item, name) for item in items]
@@ -53,7 +63,9 @@ def _stack(items: Any, name: str) -> Any:
 
 def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
     """As the typed array of the same items would be read."""
-    items = [np.nan if item is None else item for item in array.flat]
+    items = list(array.flat)
+    if any(gaps := [item is None for item in items]):
+        return _with_nan(array.ravel()[~np.array(gaps)], np.reshape(gaps, array.shape), name)
     if strays := [item for item in items if not isinstance(item, numbers.Number | np.bool_)]:
         raise TypeError(f"{name} holds {strays[0]!r}, which is not a number. Convert it to numbers first.")
     durations = [item for item in items if isinstance(item, np.timedelta64)]  # NumPy counts them as integers
@@ -90,6 +102,16 @@ def remainder(array: Any) -> Any:
         return None
     low = array & 2047  # the rest has at most 53 bits
     return ((array - low).astype(float) - array.astype(float)) + low.astype(float)
+
+
+def require_resolved(array: Any, name: str) -> None:
+    """Refuse integers that would lose a visible part of their range in becoming floats."""
+    lost = None if is_traced(array) else remainder(array)
+    if lost is not None and 0 < np.ptp(array) < 1e6 * np.max(np.abs(lost)):
+        raise ValueError(
+            f"{name} holds integers near {array.max():.2g} that floats cannot tell well apart. Subtract an offset "
+            "first, such as the first value."
+        )
 
 
 def widened(array: Any, bits: int = 64) -> Any:

@@ -120,14 +120,12 @@ def _as_leaf(value: Any, name: str) -> Any:
             f"{name} is a tuple of {len(value)} arrays of {len(value)} values, so it is unclear which way the rows "
             f"run. Give np.stack({name}) if each array is a row, or else a dict of them."
         )
-    if hasattr(value, "data_vars"):
-        raise TypeError(f"{name} is a Dataset. Pass dict(dataset) to read its variables by name, or pass one of them.")
     return as_array(value, name)
 
 
 def _is_sequence_of_numbers(value: Any) -> bool:
     """Lists and tuples of numbers, however nested. As a pytree they would have no rows."""
-    if type(value) not in (list, tuple) or not value:
+    if type(value) not in (list, tuple, range) or not value:
         return False
     return all(
         isinstance(item, numbers.Number) or getattr(item, "ndim", None) == 0 or _is_sequence_of_numbers(item)

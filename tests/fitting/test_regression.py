@@ -138,6 +138,8 @@ def test_transformations():
         ({"X": TABLE[["a", "a"]]}, ValueError, "two columns named 'a'"),
         ({"X": TABLE[::-1]}, ValueError, "another order"),
         ({"X": TABLE[1:], "y": Y[:-1]}, ValueError, "other index labels"),
+        ({"X": np.ma.array(17 * 10**17 + STEPS[:30], mask=Y > 1)}, ValueError, "Subtract an offset"),
+        ({"X": pd.Series([None, *range(2**60, 2**60 + 29)], dtype="Int64")}, ValueError, "Subtract an offset"),
         ({"y": TABLE}, ValueError, "Give one column"),
         ({"weights": -WEIGHTS}, ValueError, "weights is negative"),
     ],
