@@ -132,26 +132,26 @@ def test_objects_are_read_as_the_typed_array_is():
     assert as_array(objects(2**60 + 1, 0), "y")[0] == 2**60 + 1
 
 
-def test_ctrl_c_stays_a_keyboard_interrupt():
-    def interrupt(*_):
-        raise KeyboardInterrupt
+LONG_CALLS = {
+    "starts": lambda count: jl.curve_fit(line, LINE_X, LINE_Y, starts=np.ones((count, 2))),
+    "a list of JAX arrays": lambda count: as_array([(jnp.ones(()), jnp.zeros(()))] * 10 * count, "x"),
+}
 
-    pairs = [(jnp.ones(()), jnp.zeros((), int))] * 2
-    before, caught = signal.signal(signal.SIGVTALRM, interrupt), 0
+
+@pytest.mark.parametrize("call", LONG_CALLS)
+def test_ctrl_c_stays_a_keyboard_interrupt(call):
+    LONG_CALLS[call](2)
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     gc.disable()  # Python ignores an exception in JAX's callback for the collector
     try:
         for _ in range(100):
-            try:
-                signal.setitimer(signal.ITIMER_VIRTUAL, 1e-3)
-                for _ in range(10_000):
-                    as_array(pairs, "scores")
-            except KeyboardInterrupt:
-                caught += 1
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 2e-3)
+                LONG_CALLS[call](10_000)
     finally:
         gc.enable()
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
-    assert caught == 100
 
 
 SERIES, FRAME = pd.Series(LINE_Y), pd.DataFrame({"u": LINE_X, "v": LINE_Y})

@@ -81,6 +81,6 @@ def _score(solution: Solution) -> tuple[jax.Array, jax.Array]:
 
 
 def _winner(xp: Any, costs: Any, statuses: Any) -> Any:
-    succeeded = statuses <= Status.COMPLETED
+    succeeded = statuses <= int(Status.COMPLETED)  # NumPy loses a Ctrl-C that arrives while it inspects an enum
     eligible = (succeeded | ~succeeded.any()) & ~xp.isnan(costs)
     return xp.argmin(xp.where(eligible, costs, np.inf))
