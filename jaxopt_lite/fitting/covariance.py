@@ -1,14 +1,14 @@
 """The covariance of fitted parameters, in a form that survives ill-conditioning and lost rank."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_lite.fitting.sandwich import sandwich
 from jaxopt_lite.problems.box import Box
-from jaxopt_lite.problems.linear_algebra import gram, identity, nonzero
+from jaxopt_lite.problems.linear_algebra import gram, identity, matmul, nonzero
 from jaxopt_lite.problems.linearization import Gram, Linearization, Triangle
 from jaxopt_lite.problems.residuals import Residuals
 
@@ -55,15 +55,19 @@ class Factor(NamedTuple):
 
     def scaled(self, deviation: Any) -> "Factor":
         """With the covariance multiplied by `deviation` squared."""
-        return self._replace(rows=self.rows * jnp.where(self._in_root, deviation, 1))
+        return self._replace(rows=self.rows * jnp.where(self.in_root, deviation, 1))
 
     @property
-    def _in_root(self) -> Any:
+    def in_root(self) -> Any:
         return np.arange(len(self.rows))[:, None] < self.rank
+
+    @property
+    def root(self) -> jax.Array:
+        return jnp.where(self.in_root, self.rows, 0)
 
     def covariance(self) -> jax.Array:
         """Infinite variance and NaN covariances for an undetermined parameter; the right ones for the others."""
-        cov = gram(jnp.where(self._in_root, self.rows, 0).T)
+        cov = gram(self.root.T)
         undefined = jnp.where(identity(len(cov), bool), jnp.inf, jnp.nan)
         return jnp.where(self.undetermined | self.undetermined[:, None], undefined, cov)
 
@@ -79,6 +83,7 @@ class Errors(NamedTuple):
     rss: jax.Array
     dof: jax.Array
     free: jax.Array | None = None  # false for a parameter that equal bounds hold
+    sizes: jax.Array | None = None  # of a robust fit: as in `Sandwich`
 
 
 def unheld(box: Box) -> jax.Array | None:
@@ -98,38 +103,24 @@ def least_squares_errors(
 
     The residuals' variance is 1 if `absolute`, and is otherwise estimated from them.
     """
-    if state is not None and problem.loss is None:
+    root = None
+    if problem.loss is not None:
+        mend = problem.is_careful and problem.jac == "auto" and not differentiable
+        tables = problem.derivative_tables(x, mend)
+        table = jnp.hstack([jnp.concatenate([part.reshape(len(part), -1) for part in parts]) for parts in tables])
+        form = Gram if differentiable else problem.form
+        model = form.of(form.add_rows(jnp.zeros((x.size + 1, x.size + 1), x.dtype), table), x.size)
+    elif state is not None:
         model, root = state.model, None if problem.box.bounded else state.root
     else:
-        plain, root = replace(problem, loss=None), None
-        model = Gram.of(plain.gram(x), x.size) if differentiable else plain.form.of(plain.reduce(x), x.size)
+        model = Gram.of(problem.gram(x), x.size) if differentiable else problem.form.of(problem.reduce(x), x.size)
     free = unheld(problem.box)
     factor, length = Factor.of(model, root, free), model.lengths[-1]
     observations = jnp.asarray(observations, x.dtype)
     dof = observations - factor.rank + (0 if free is None else jnp.sum(~free, dtype=x.dtype))
-    if problem.loss is not None:
-        deviation = _robust_deviation(problem, x, observations, dof)
-    else:
-        deviation = jnp.ones_like(length) if absolute else length / jnp.sqrt(dof)
-    return Errors(factor, deviation, length**2, dof, free)
-
-
-def _robust_deviation(problem: Residuals, x: jax.Array, observations: jax.Array, dof: jax.Array) -> jax.Array:
-    """Huber's sandwich estimate with its small-sample correction (Robust Statistics, 1981, section 7.6)."""
-    assert problem.loss is not None
-    residuals = jnp.concatenate([r.ravel() for r in problem.residuals(x)])
-    slope, bend = problem.loss.derivatives(residuals)
-    # If the noise is wider than f_scale, the few residuals near zero are those that the fit has pulled there, and
-    # their bend says nothing of the rest. It is then averaged over a window that grows with the noise.
-    sample = jnp.abs(residuals[:: 1 + len(residuals) // 4096])
-    noise = 1.4826 * jnp.nanmedian(jnp.where(sample == 0, jnp.nan, sample))
-    window = 2 * noise * observations**-0.2 - problem.loss.f_scale  # tuned for coverage, with 50 points
-    widths = (jnp.where(window > 0, window, 1) * np.linspace(0.5, 1.5, 5)[:, None]).astype(x.dtype)
-    ahead, behind = problem.loss.derivatives(jnp.stack([residuals + widths, residuals - widths]))[0]
-    averaged = jnp.where(residuals == 0, bend, jnp.mean((ahead - behind) / (2 * widths), axis=0))
-    bend = jnp.where(window > 0, averaged, bend)
-    dropped = problem.size - observations  # each is a residual of zero, where the bend is 1
-    mean = (jnp.sum(bend) - dropped) / observations
-    spread = (jnp.sum(bend**2) - dropped) / observations / mean**2 - 1
-    correction = 1 + (1 - dof / observations) * spread
-    return jnp.where(mean > 0, correction * jnp.sqrt(jnp.sum(slope**2) / dof) / mean, jnp.inf)
+    if problem.loss is None:
+        return Errors(factor, jnp.ones_like(length) if absolute else length / jnp.sqrt(dof), length**2, dof, free)
+    slopes = table[:-1] if free is None else jnp.where(free[:, None], table[:-1], 0)
+    mixing, deviation, sizes = sandwich(problem.loss, matmul(factor.root, slopes), table[-1], observations, dof)
+    rows = jnp.where(factor.in_root, matmul(mixing, factor.root), factor.rows)
+    return Errors(factor._replace(rows=rows), deviation, length**2, dof, free, sizes)

@@ -15,8 +15,10 @@ from jaxopt_lite.engine.tracing import is_eager, stage
 from jaxopt_lite.fitting.covariance import require_room
 from jaxopt_lite.fitting.curve import Curve
 from jaxopt_lite.fitting.fit import Design, Fit
+from jaxopt_lite.fitting.fitted_model import CurveModel
 from jaxopt_lite.fitting.missing import omits, with_gaps
-from jaxopt_lite.fitting.model import CurveModel, call_model, labels_read, map_predictors
+from jaxopt_lite.fitting.model import call_model, labels_read, map_predictors
+from jaxopt_lite.fitting.nonlinearity import Evidence, Response
 from jaxopt_lite.fitting.observations import observe
 from jaxopt_lite.fitting.parameters import as_parameters, in_order
 from jaxopt_lite.fitting.scipy_options import translate
@@ -26,6 +28,8 @@ from jaxopt_lite.methods import resolve
 from jaxopt_lite.methods.trust_region import TrustRegion
 from jaxopt_lite.problems.losses import as_loss
 from jaxopt_lite.solve import as_mode
+
+_CHEAP_TO_COPY = 4096  # values
 
 
 def curve_fit(
@@ -93,12 +97,14 @@ def curve_fit(
 
     def read(value: Any, name: str) -> Any:
         array, gaps = with_gaps(value, name, omit)
-        x_gaps.extend([] if gaps is None else [gaps])
-        return array
+        if gaps is not None:
+            x_gaps.append(gaps)
+        return array.copy() if type(array) is np.ndarray and array.size <= _CHEAP_TO_COPY else array  # the fit keeps it
 
     labels = labels_read(f, xdata, start, (values, free, False))
     xdata = map_predictors(read, xdata, labels)
-    model = stage(call_model, start, f, xdata, (values, free, bool(x_gaps)) if values is not None or x_gaps else None)
+    extras = (values, free, bool(x_gaps)) if values is not None or x_gaps else None
+    model = stage(call_model, start, f, xdata, extras)
     if isinstance(ydata, int | float | complex) or getattr(ydata, "shape", None) == ():
         ydata = as_floats(ydata, "ydata") + np.zeros(model.output.shape, model.output.dtype)
     observations = observe(ydata, sigma, x_gaps, omit, poisson)
@@ -108,8 +114,10 @@ def curve_fit(
     problem = Curve(model, start, box, as_mode(jac), robust, observations, poisson, known_scale)
     controls = Controls(tol, maxiter, history, progress, callback)
     kind = "robust" if robust else noise
-    design = Design(names, free, CurveModel(f, labels), kind, sigma is not None, known_scale)
-    present = functools.partial(_fit, design, values)
+    fitted = CurveModel.of(f, labels, model, (start, xdata, extras))
+    design = Design(names, free, fitted, kind, sigma is not None, known_scale)
+    evidence = Evidence.of(Response(model, None, box, problem.jac, observations[1:], kind))
+    present = functools.partial(_fit, design, values, evidence)
     if starts is not None:
         starts = as_starts(in_order(starts, names), parameters)
         problem = replace(problem, x0=best_start(problem, method, starts, controls, present))
@@ -118,14 +126,15 @@ def curve_fit(
     return solve(problem, method, present, controls)
 
 
-def _fit(design: Design, values: Any, solution: Solution) -> Fit:
+def _fit(design: Design, values: Any, evidence: Evidence, solution: Solution) -> Fit:
     params, (cov, statistics, bounds_met), _, status, nit, nfev, history = solution
     if values is not None:
         params, cov = _with_fixed(values, params, cov, design.free)
         if history is not None:
             rows = jnp.broadcast_to(values, (len(history.x), len(values)))
             history = history._replace(x=rows.at[:, np.array(design.free)].set(history.x))
-    return Fit(params, cov, status, nit, nfev, history, bounds_met, statistics, design)
+    read = design.model.f.tracers
+    return Fit(params, cov, status, nit, nfev, history, bounds_met, statistics, design, _read=read, _evidence=evidence)
 
 
 @functools.partial(jax.jit, static_argnums=3)

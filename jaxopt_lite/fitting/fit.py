@@ -1,7 +1,8 @@
 """What a fit returns."""
 
+import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from jaxopt_lite.engine.control import STATIC
 from jaxopt_lite.extras import import_extra
-from jaxopt_lite.fitting.report import report
-from jaxopt_lite.fitting.statistics import Statistics, from_scipy, tail
+from jaxopt_lite.fitting.nonlinearity import Evidence
+from jaxopt_lite.fitting.report import doubts, report
+from jaxopt_lite.fitting.statistics import Statistics, from_scipy, t_quantile, tail
 from jaxopt_lite.inputs import as_floats, join
 from jaxopt_lite.problems.derivatives import jacobian_of
 from jaxopt_lite.result import History, is_readable
@@ -70,6 +72,8 @@ class Fit(Outcome):
     _bounds_met: jax.Array | None
     _statistics: Statistics
     _design: Design = field(metadata=STATIC)
+    _read: Sequence[Any] = field(default=(), kw_only=True)  # traced values that the model read
+    _evidence: Any = field(default=None, kw_only=True)  # for `barely_determined`, or the flags themselves
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -85,6 +89,20 @@ class Fit(Outcome):
     def identifiable(self) -> jax.Array:
         """For each parameter, false if some change of it and others leaves the fit as good."""
         return jnp.ones(self.params.shape, bool).at[..., self._free].set(self._statistics.identifiable)
+
+    @functools.cached_property
+    def barely_determined(self) -> np.ndarray:
+        """For each parameter, whether its interval reaches far beyond where the model is linear in it.
+
+        Its value and its error then mean little. This is worked out on first use, outside any JAX transformation.
+        """
+        flags = np.zeros(self.params.shape, bool)
+        if not isinstance(self._evidence, Evidence):
+            return flags if self._evidence is None else np.asarray(self._evidence)
+        x, root = np.asarray(self.params)[..., self._free], np.nan_to_num(self._statistics.rows()[0])
+        reach, wanted = self._quantile(0.95) * self._statistics.deviation, np.asarray(self.success)
+        flags[..., self._free] = self._evidence.barely_determined(x, root, reach, wanted)
+        return flags & np.asarray(self.identifiable)
 
     @property
     def fixed(self) -> jax.Array:
@@ -128,12 +146,11 @@ class Fit(Outcome):
 
     @property
     def message(self) -> Any:
-        """What `status` means and what to try. For one fit, it also names any unidentifiable parameters."""
-        message = super().message
-        if self.status.ndim == 0 and self.success and not (known := np.asarray(self.identifiable)).all():
-            names = [name for name, determined in zip(self.names, known, strict=True) if not determined]
-            return f"{message} The data does not determine {join(names)}: fix or remove one of them."
-        return message
+        """What `status` means and what to try. It names the parameters that the data leaves in doubt."""
+        messages = np.array(super().message, object)
+        for note, fits in doubts(self):
+            messages[fits] += f" {note}"
+        return messages[()]
 
     def conf_int(self, level: float = 0.95) -> jax.Array:
         """A confidence interval for each parameter, one to a row.
@@ -162,9 +179,9 @@ class Fit(Outcome):
             raise ValueError("The fit was weighted, so a prediction interval needs the sigma of the new measurements.")
         x = design.model.convert(x)
         if interval is None:
-            return self._for_each(lambda params: design.model(params, x), self.params)
+            return self._for_each(lambda params, read: design.model(params, x, *read), self.params, self._read)
 
-        value, stderr = self._propagate(lambda params: design.model(params, x))
+        value, stderr = self._propagate(lambda params, *read: design.model(params, x, *read), self._read)
         new_axes = (..., *[None] * (value.ndim - self.status.ndim))
         if interval == "prediction" and design.noise == "poisson":
             return Band(value, *(from_scipy(_count_quantile, p, value, stderr) for p in (tail(level), 1 - tail(level))))
@@ -172,7 +189,8 @@ class Fit(Outcome):
             sigma = as_floats(1 if sigma is None else sigma, "sigma")
             if sigma.size != 1 and sigma.shape not in (value.shape[k:] for k in range(value.ndim)):
                 raise ValueError(f"sigma has shape {sigma.shape}. Give one number, or the shape {value.shape}.")
-            noise = self._statistics.deviation[new_axes] * (sigma.reshape(()) if sigma.size == 1 else sigma)
+            noise = self._statistics.noise_at(level, self._t_dof).astype(self.cov.dtype)[new_axes]
+            noise = noise * (sigma.reshape(()) if sigma.size == 1 else sigma)
             stderr = jnp.hypot(stderr.real, noise) + (
                 1j * jnp.hypot(stderr.imag, noise) if jnp.iscomplexobj(value) else 0
             )
@@ -218,6 +236,7 @@ class Fit(Outcome):
         lower, upper = np.moveaxis(np.asarray(self.conf_int(level)), -1, 0)
         numbers = {"value": self.params, "stderr": self.stderr, "t": self.tvalues, "p": self.pvalues}
         flags = {"fixed": self.fixed, "at_bound": self.at_bound, "identifiable": self.identifiable}
+        flags["barely_determined"] = self.barely_determined  # type: ignore[assignment]
         success = np.broadcast_to(np.asarray(self.success)[..., None], self.params.shape)
         columns = numbers | {"lower": lower, "upper": upper} | flags | {"success": success}
         return {name: np.asarray(column) for name, column in columns.items()}
@@ -246,6 +265,11 @@ class Fit(Outcome):
             raise RuntimeError(f"The fit failed. {self.message}")
         return iter((self.params, self.cov))
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A traced function cannot be pickled, so the verdict travels in its place.
+        settled = isinstance(self._evidence, Evidence) and is_readable(self)
+        return vars(self) | ({"_evidence": self.barely_determined} if settled else {})
+
     def __repr__(self) -> str:
         if not is_readable(self):
             return f"{type(self).__name__}(names={self.names}, params={self.params!r})"
@@ -268,24 +292,25 @@ class Fit(Outcome):
         return jnp.full(self.params.shape, 2, jnp.int8).at[..., self._free].set(met)
 
     def _quantile(self, level: float) -> jax.Array:
-        return from_scipy(lambda stats, p, dof: stats.t.isf(p, dof), tail(level), self._t_dof).astype(self.cov.dtype)
+        return t_quantile(tail(level), self._t_dof).astype(self.cov.dtype)
 
     def _for_each(self, function: Callable[..., Any], *inputs: Any) -> Any:
         for _ in range(self.status.ndim):
             function = jax.vmap(function)
         return function(*inputs)
 
-    def _propagate(self, function: Callable[[jax.Array], Any]) -> Estimate:
-        def one(params: jax.Array, statistics: Statistics) -> Estimate:
+    def _propagate(self, function: Callable[..., Any], read: Sequence[Any] = ()) -> Estimate:
+        def one(params: jax.Array, statistics: Statistics, read: Sequence[Any]) -> Estimate:
             def stderr(slopes: jax.Array) -> jax.Array:
                 if jnp.iscomplexobj(slopes):
                     return jax.lax.complex(stderr(slopes.real), stderr(slopes.imag))
                 return statistics.stderr_of(jnp.moveaxis(slopes, 0, -1))
 
-            value, slopes = jacobian_of(lambda free: function(params.at[self._free].set(free)), params[self._free])
+            free = self._free
+            value, slopes = jacobian_of(lambda varied: function(params.at[free].set(varied), *read), params[free])
             return Estimate(value, jax.tree.map(stderr, slopes))
 
-        return self._for_each(one, self.params, self._statistics)
+        return self._for_each(one, self.params, self._statistics, read)
 
 
 def _count_quantile(stats: Any, p: np.ndarray, mean: np.ndarray, stderr: np.ndarray) -> np.ndarray:

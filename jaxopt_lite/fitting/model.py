@@ -14,7 +14,7 @@ import numpy as np
 from jaxopt_lite.engine.devices import full_precision
 from jaxopt_lite.engine.tracing import stage
 from jaxopt_lite.fitting.stand_ins import across_gaps
-from jaxopt_lite.inputs import as_floats, join, require_aligned
+from jaxopt_lite.inputs import as_floats, join
 
 
 class _Signature(NamedTuple):
@@ -134,22 +134,6 @@ def labels_read(f: Callable[..., Any], xdata: Any, start: Any, extras: Any) -> t
 
     stage(call_model, start, f, _Columns(columns, fetch), extras)
     return tuple(label for label in columns if label in read)
-
-
-class CurveModel(NamedTuple):
-    """A fitted model, for prediction."""
-
-    f: Callable[..., Any]
-    labels: tuple[Hashable, ...] | None
-
-    def convert(self, x: Any) -> Any:
-        require_aligned(x=x)
-        return map_predictors(as_floats, x, self.labels)
-
-    def __call__(self, params: jax.Array, x: Any) -> jax.Array:
-        values = call_model(params, self.f, x, None)
-        is_constant = values.ndim == 0 and isinstance(x, np.ndarray | jax.Array) and x.ndim == 1
-        return jnp.broadcast_to(values, x.shape) if is_constant else values
 
 
 def call_model(params: jax.Array, f: Callable[..., Any], xdata: Any, extras: Any) -> jax.Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lite.fitting.covariance import Errors, negligible
+from jaxopt_lite.fitting.sandwich import LEVELS
 from jaxopt_lite.inputs import is_traced
 
 
@@ -21,18 +22,19 @@ class Statistics:
     """
 
     packed: jax.Array
+    sizes: jax.Array | None = None  # of a robust fit: quantiles of the size of the noise
 
     @classmethod
     def of(cls, errors: Errors, tss: Any, observations: Any, failed: Any) -> tuple[jax.Array, "Statistics"]:
         """The covariance, and the rest. A failed fit has NaN errors, and one with no freedom left infinite ones."""
-        factor, deviation, rss, dof, free = errors
+        factor, deviation, rss, dof, free, sizes = errors
         deviation = jnp.where(failed, jnp.nan, jnp.where(jnp.isnan(deviation), jnp.inf, deviation))
         scalars = [jnp.asarray(a, rss.dtype).reshape(1) for a in (rss, dof, tss, observations, deviation, factor.rank)]
         endless = jnp.isinf(deviation)
         cov = factor.scaled(deviation)._replace(undetermined=factor.undetermined | endless).covariance()
         cov = jnp.where(failed, jnp.nan, cov)
         cov = cov if free is None else jnp.where(free & free[:, None], cov, 0)
-        return cov, cls(jnp.concatenate([*scalars, factor.rows.ravel()]))
+        return cov, cls(jnp.concatenate([*scalars, factor.rows.ravel()]), sizes)
 
     rss = property(lambda self: self.packed[..., 0])
     dof = property(lambda self: self.packed[..., 1].astype(int))
@@ -41,7 +43,7 @@ class Statistics:
     deviation = property(lambda self: self.packed[..., 4])
     rank = property(lambda self: self.packed[..., 5].astype(int))
 
-    def _rows(self) -> tuple[jax.Array, jax.Array]:
+    def rows(self) -> tuple[jax.Array, jax.Array]:
         """The root of the covariance for a unit deviation, and the null directions, each padded with zero rows."""
         n = round((self.packed.shape[-1] - 6) ** 0.5)
         rows = self.packed[..., 6:].reshape(*self.packed.shape[:-1], n, n)
@@ -50,14 +52,24 @@ class Statistics:
 
     @property
     def identifiable(self) -> jax.Array:
-        return jnp.all(self._rows()[1] == 0, axis=-2)
+        return jnp.all(self.rows()[1] == 0, axis=-2)
+
+    def noise_at(self, level: Any, dof: jax.Array) -> jax.Array:
+        """The deviation for which a t interval at this `level` holds a new residual, which may be an outlier."""
+        if self.sizes is None:
+            return self.deviation
+        # Beyond the largest residual, the tail is taken to be that of Student's t.
+        levels = jnp.minimum(LEVELS, (self.nobs / (self.nobs + 1))[..., None])
+        level = jnp.minimum(level, levels[..., -1])
+        size = jnp.vectorize(jnp.interp, signature="(),(k),(k)->()")(level, levels, self.sizes)
+        return jnp.where(jnp.isfinite(self.deviation), size / t_quantile((1 - level) / 2, dof), self.deviation)
 
     def stderr_of(self, gradient: jax.Array) -> jax.Array:
         """The standard error of quantities with this gradient, in the last axis, by one fit's free parameters.
 
         It is finite for a quantity that the data determines, even where its parameters are undetermined.
         """
-        root, null = self._rows()
+        root, null = self.rows()
         unknown = jnp.any(jnp.isnan(root), axis=0)
         root, gradient = jnp.where(unknown, 0, root), jnp.where(unknown & (gradient != 0), jnp.nan, gradient)
         gradient = jnp.where(jnp.any(root + null != 0, axis=0) | unknown, gradient, 0)  # held, perhaps at a cusp
@@ -79,6 +91,11 @@ def from_scipy(function: Callable[..., Any], *inputs: Any) -> jax.Array:
         return jnp.asarray(on_host(*arrays))
     shape = jax.ShapeDtypeStruct(arrays[0].shape, arrays[0].dtype)
     return jax.pure_callback(on_host, shape, *arrays, vmap_method="broadcast_all")
+
+
+def t_quantile(tail: Any, dof: Any) -> jax.Array:
+    """The value that Student's t exceeds with this probability."""
+    return from_scipy(lambda stats, p, dof: stats.t.isf(p, dof), tail, dof)
 
 
 def tail(level: Any) -> Any:

@@ -1,3 +1,4 @@
+import functools
 import warnings
 
 import jax
@@ -19,12 +20,20 @@ def quietly(*args, **options):
         return jl.curve_fit(*args, **options)
 
 
+def scipys_fit(f, *args, jac=None, **options):
+    """With an exact Jacobian and the tightest tolerances."""
+    slopes = jac or (lambda x, *p: np.array(jax.jacfwd(lambda p: f(x, *p))(np.array(p, float))))
+    tight = {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
+    on_host = functools.wraps(f)(lambda *inputs: np.array(f(*inputs)))
+    return scipy.optimize.curve_fit(on_host, *args, jac=slopes, **options, **tight)
+
+
 @pytest.mark.parametrize("absolute_sigma", [False, True])
 @pytest.mark.parametrize("sigma", [0.5, 0.03 * POPULATION], ids=["one sigma", "a sigma each"])
 def test_weighted_fits_agree_with_scipy(sigma, absolute_sigma):
-    arguments = YEARS, POPULATION, (6, 0.3), sigma, absolute_sigma
-    expected = scipy.optimize.curve_fit(lambda t, a, b: a * np.exp(b * t), *arguments, ftol=1e-14, xtol=1e-14)
-    for ours, theirs in zip(jl.curve_fit(growth, *arguments), expected, strict=True):
+    arguments = YEARS, POPULATION, (6, 0.3)
+    expected = scipys_fit(growth, *arguments, np.broadcast_to(sigma, 8), absolute_sigma)
+    for ours, theirs in zip(jl.curve_fit(growth, *arguments, sigma, absolute_sigma), expected, strict=True):
         assert_allclose(ours, theirs, rtol=1e-6)
 
 
@@ -64,9 +73,9 @@ def test_equal_starts_for_twin_terms_do_not_end_on_the_saddle_between_them():
 
 def test_a_peak_started_far_from_the_data_is_found_or_fails():
     x = np.linspace(-5, 5, 101)
-    for centre in 100, 30, 15, 9:
-        fit = quietly(peak, x, peak(x, 2, 1, 0.7), [1, centre, 1])
-        assert not fit.success or np.allclose(abs(fit.params), [2, 1, 0.7])
+    fits = [quietly(peak, x, peak(x, 2, 1, 0.7), [1, centre, 1]) for centre in (2, 9, 15, 30, 100)]
+    assert fits[0].success
+    assert [bool(fit.success) for fit in fits] == [np.allclose(abs(fit.params), [2, 1, 0.7]) for fit in fits]
 
 
 def test_a_start_with_no_amplitude():
@@ -88,15 +97,10 @@ def test_a_constant_model():
 
 T = np.linspace(0, 4, 40)
 DECAY = 3 * np.exp(-0.8 * T) + 0.5 + np.random.default_rng(0).normal(0, 0.1, 40)
-TIGHT = {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
 
 
 def decay(t, a, k, c):
     return a * jnp.exp(-k * t) + c
-
-
-def numpy_decay(t, a, k, c):
-    return a * np.exp(-k * t) + c
 
 
 @pytest.mark.parametrize(
@@ -109,20 +113,41 @@ def numpy_decay(t, a, k, c):
     ids=["bounded", "bounded and weighted", "correlated"],
 )
 def test_a_scipy_script_gives_scipys_answer(options):
-    expected = scipy.optimize.curve_fit(numpy_decay, T, DECAY, **options, **TIGHT)
+    expected = scipys_fit(decay, T, DECAY, **options)
     for ours, theirs in zip(jl.curve_fit(decay, T, DECAY, **options), expected, strict=True):
         assert_allclose(ours, theirs, rtol=2e-5)
 
 
-def test_a_robust_fit_has_scipys_values_and_statsmodels_errors():
+def test_a_robust_fit_has_the_values_of_scipy_and_statsmodels():
     y = DECAY + 4 * (np.arange(40) % 9 == 4)
     options = {"loss": "soft_l1", "f_scale": 0.1, "method": "trf"}
-    expected = scipy.optimize.curve_fit(numpy_decay, T, y, **options, **TIGHT)[0]
+    expected = scipys_fit(decay, T, y, **options)[0]
     assert_allclose(jl.curve_fit(decay, T, y, **options).params, expected, rtol=1e-6)
 
     rlm = sm.RLM(y, sm.add_constant(T), sm.robust.norms.HuberT(1.345)).fit(tol=1e-13)
     fit = jl.curve_fit(line, T, y, loss="huber", f_scale=1.345 * rlm.scale)
-    assert_allclose([*fit.params, *fit.stderr], [*rlm.params, *rlm.bse], rtol=1e-6)
+    assert_allclose(fit.params, rlm.params, rtol=1e-6)
+
+
+def test_robust_errors_are_the_sandwich():
+    x = np.linspace(-1, 1, 4000)
+    y = np.random.default_rng(0).normal(1 + 2 * x, 0.02 + 0.5 * x**4)
+    fit = jl.curve_fit(line, x, y, loss="huber", f_scale=0.3)
+    design, misfits = sm.add_constant(x), np.asarray(fit.predict(x) - y)
+    bread = np.linalg.inv(design.T * (abs(misfits) < 0.3) @ design)
+    sandwich = bread @ (design.T * np.clip(misfits, -0.3, 0.3) ** 2 @ design) @ bread
+    assert_allclose(fit.stderr, np.diag(sandwich) ** 0.5, rtol=0.01)
+
+
+def test_robust_errors_with_a_lone_point_a_redundancy_or_no_freedom():
+    def model(x, a, b, c, lone):
+        return a + (b + c) * x + lone * (x == T[3])
+
+    plain, robust = (
+        jl.curve_fit(model, T, line(T, 1, 2) + np.cos(9 * T), **o) for o in ({}, {"loss": "huber", "f_scale": 9})
+    )
+    assert_allclose(robust.stderr, plain.stderr, rtol=0.15)
+    assert_allclose(jl.curve_fit(line, [0, 1], [1, 3], loss="huber").stderr, np.inf)
 
 
 def test_parameters_by_name_and_fixed():
@@ -163,7 +188,7 @@ def test_complex_data_counts_as_two_real_values():
     rng = np.random.default_rng(0)
     z = resonance(T, 2, 0.7) + rng.normal(0, 0.05, 40) + 1j * rng.normal(0, 0.05, 40)
     fit = jl.curve_fit(resonance, T, z)
-    popt, pcov = scipy.optimize.curve_fit(lambda w, a, tau: resonance(w, a, tau).view(float), T, z.view(float), **TIGHT)
+    popt, pcov = scipys_fit(lambda w, *p: jnp.asarray(resonance(w, *p)).view(float), T, z.view(float), [1, 1])
     assert_allclose([*fit.params, *fit.cov.ravel(), fit.dof], [*popt, *pcov.ravel(), 78], rtol=1e-5)
     assert_allclose(fit.predict(0.0, "confidence").upper, fit.conf_int()[0, 1])
 
@@ -177,9 +202,14 @@ def test_a_dose_of_zero(power):
     def response(xp):
         return lambda x, top, e, b: top / (1 + power(xp, x, e, b))
 
+    def slopes(x, top, e, b):
+        share = 1 / (1 + (x / e) ** b)
+        steepness = top * share * (1 - share)
+        return np.transpose([share, steepness * b / e, -scipy.special.xlogy(steepness, x / e)])
+
     dose, y = np.array([0, 0.1, 0.3, 1, 3, 10, 30]), np.array([101, 92, 80, 61, 39, 17, 9.0])
     with np.errstate(divide="ignore"):
-        popt, pcov = scipy.optimize.curve_fit(response(np), dose, y, [90, 1, 0.9], **TIGHT)
+        popt, pcov = scipys_fit(response(np), dose, y, [90, 1, 0.9], jac=slopes)
     fit = jl.curve_fit(response(jnp), dose, y, [90, 1, 0.9])
     assert_allclose([*fit.params, *fit.cov.ravel()], [*popt, *pcov.ravel()], rtol=1e-5)
     assert_allclose(fit.predict(dose, "confidence").upper[0], fit.conf_int()[0, 1])

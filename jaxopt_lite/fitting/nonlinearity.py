@@ -1,0 +1,181 @@
+"""Which parameters the data barely determines.
+
+An error is to first order, so it means little if the model is far from linear across the interval. A parameter is
+named if, within its 95 % interval, the model's slope in it falls to a tenth, grows tenfold or takes another shape;
+unless that only comes from moving it without the others. Neither units nor offsets enter, and a parameter in which
+the model is linear is never named.
+
+Nothing here runs during a fit. A fit only keeps the evidence.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxopt_lite.engine.control import STATIC
+from jaxopt_lite.engine.settings import standard_modes
+from jaxopt_lite.engine.tracing import is_eager
+from jaxopt_lite.fitting.observations import Observations
+from jaxopt_lite.problems.derivatives import jacobian_products
+from jaxopt_lite.problems.linear_algebra import inner, matmul, nonzero, norm
+from jaxopt_lite.problems.problem import Problem
+from jaxopt_lite.problems.residuals import real_parts
+
+_FACTOR = 10
+_MOST_TRACED = 4096  # values to keep with each fit of a batch, whose results must stay small
+_BLOCK = 2**18  # values to evaluate at a time
+
+
+@jax.tree_util.register_dataclass
+@dataclass(eq=False)
+class Response(Problem):
+    """How a fit's weighted residuals, or its likelihood, respond to the parameters. `x0` is None if they are flat."""
+
+    weights: tuple[Any, ...]  # as in `Observations`, after the values
+    noise: str = field(metadata=STATIC)
+
+    def at(self, x: jax.Array) -> "Response":
+        """Ready for use near the solution `x`."""
+        near = replace(self, function=self.function.for_trials(), x0=x if self.x0 is None else self.unravel(x))
+        if self.noise != "poisson":
+            return near
+        mean, keep = self.function(x), self.weights[-1]
+        return replace(near, weights=(jnp.sqrt(jnp.fmax(mean, jnp.nanmean(mean) / 100)), None, keep))
+
+    def values(self, x: jax.Array) -> list[jax.Array]:
+        leaves = map(Observations(None, *self.weights).whiten, jax.tree.leaves(self.function(self.unravel(x))))
+        return [jnp.concatenate([part.ravel() for part in real_parts(list(leaves), x.dtype)])]
+
+    def slope(self, x: jax.Array, direction: jax.Array) -> jax.Array:
+        """The change of the residuals in this direction or, for a likelihood, the root of its curvature."""
+
+        def change(x: jax.Array) -> list[jax.Array]:
+            return jacobian_products(self, self.values, x)[1](direction)
+
+        if self.noise != "likelihood":
+            return change(x)[0]
+        return jnp.sqrt(jnp.abs(jacobian_products(self, change, x)[1](direction)[0]))
+
+    def bends(self, x: jax.Array, step: jax.Array) -> jax.Array:
+        """Whether the slope along `step` is quite another somewhere within that step, either way."""
+        points = self.box.clip(x + jnp.array([[0], [1], [-1], [0.45], [-0.45]], x.dtype) * step)
+        slopes = lax.map(lambda point: self.slope(point, step), points)
+        slopes = jnp.where(jnp.isfinite(slopes[0]), slopes, 0)
+        squares = jnp.sum(slopes**2, axis=1)
+        alike = _FACTOR * jnp.sum(slopes * slopes[0], axis=1) >= jnp.maximum(squares, squares[0])
+        return ~jnp.all(alike & jnp.isfinite(squares))
+
+
+def _is_suspect(response: Response, x: jax.Array, root: jax.Array, reach: jax.Array) -> jax.Array:
+    """Whether the model bends within each parameter's interval, with the others held."""
+    response, steps = response.at(x), reach * jnp.linalg.norm(root, axis=0)
+    bends = lax.map(lambda i: response.bends(x, steps * (jnp.arange(x.size) == i)), jnp.arange(x.size))
+    return bends & (steps > 0) & jnp.isfinite(steps)
+
+
+def _is_confirmed(response: Response, x: jax.Array, root: jax.Array, reach: jax.Array) -> jax.Array:
+    """Whether the others cannot make up for that, as a does for b in a·exp(b·t) where t is far from zero."""
+    response, spreads = response.at(x), jnp.linalg.norm(root, axis=0)
+
+    def finite(array: jax.Array) -> jax.Array:
+        return jnp.where(jnp.isfinite(array), array, 0)
+
+    columns = finite(lax.map(lambda step: response.slope(x, step), jnp.diag(spreads)))
+    lengths = jnp.linalg.norm(columns, axis=1)
+    own, values, span = jnp.linalg.svd(columns / nonzero(lengths)[:, None], full_matrices=False)
+    kept = values > 16 * response.eps * values[0]
+    # Each row is the direction in which only that parameter can move the residuals.
+    own, span = own * jnp.where(kept, 1 / values, 0), span * kept[:, None]
+
+    def confirm(i: jax.Array) -> jax.Array:
+        trace = matmul(root[:, i], root) / nonzero(spreads[i])  # the others follow, as their correlations say
+        size = norm(finite(response.slope(x, trace)))
+        # Bates and Watts's curvature (1980), less the part that the others can take up.
+        curve = finite(jacobian_products(response, lambda x: [response.slope(x, trace)], x)[1](trace)[0])
+        within = matmul(span, curve)
+        left = jnp.hypot(norm(curve - matmul(within, span)), inner(own[i], within) / nonzero(norm(own[i])))
+        is_curved = reach * left / size > math.log(_FACTOR)
+        # That misses a bend that is the same on both sides. It then shows within the error with the others held.
+        alone = reach * size * spreads / nonzero(lengths) * (jnp.arange(x.size) == i)
+        # `size` is near 1, unless the evidence is of another fit, as it is in all but one of a stack of fits.
+        return (is_curved | response.bends(x, alone)) & (size < _FACTOR) & (_FACTOR * size > 1)
+
+    return lax.map(confirm, jnp.arange(x.size))
+
+
+class _Shared:
+    """The part of a `Response` that is not traced. Fits of other data must keep the same tree, so it is ignored."""
+
+    __slots__ = ("response", "traced")
+
+    def __init__(self, response: Any, traced: tuple[int, ...] = ()) -> None:
+        self.response, self.traced = response, traced
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Shared) and self.traced == other.traced
+
+    def __hash__(self) -> int:
+        return hash(self.traced)
+
+    def __reduce__(self) -> Any:
+        return _Shared, (None,)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(eq=False)
+class Evidence:
+    """A `Response`, kept with a fit. Only what was traced is among its leaves, so a batch stores shared data once."""
+
+    traced: list[Any]
+    shared: _Shared = field(metadata=STATIC)
+
+    @classmethod
+    def of(cls, response: Response) -> "Evidence":
+        if is_eager():
+            return cls([], _Shared(response))
+        leaves, tree = jax.tree.flatten(response)
+        places = tuple(i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer))
+        if sum(leaves[i].size for i in places) > _MOST_TRACED:
+            return cls([], _Shared(None))
+        rest = jax.tree.unflatten(tree, [0 if i in places else leaf for i, leaf in enumerate(leaves)])
+        return cls([leaves[i] for i in places], _Shared(rest, places))
+
+    @standard_modes
+    def barely_determined(self, x: Any, root: Any, reach: Any, wanted: np.ndarray) -> np.ndarray:
+        """For the `wanted` fits of a batch. `root` is of the covariance for unit noise, and `reach` scales it."""
+        found = np.zeros((wanted.size, x.shape[-1]), bool)
+        if self.shared.response is None:
+            return found.reshape(x.shape)
+        inputs = jax.tree.map(
+            lambda a: np.reshape(np.asarray(a), (wanted.size, *a.shape[wanted.ndim :])),
+            (self.traced, x, root, reach),
+        )
+        found[wanted.ravel()] = True
+        block = int(np.clip(_BLOCK // self.shared.response.work, 1, 256)) if wanted.ndim else 1
+        for test in _is_suspect, _is_confirmed:
+            rows = np.flatnonzero(found.any(axis=1))
+            for chosen in (rows[start : start + block] for start in range(0, len(rows), block)):
+                parts = jax.tree.map(lambda a: a[np.resize(chosen, block)], inputs)  # noqa: B023
+                try:
+                    found[chosen] &= np.asarray(_each(test, self.shared.traced, self.shared.response, *parts))[
+                        : len(chosen)
+                    ]
+                except jax.errors.JaxRuntimeError:  # a callback in the model has refused a far point
+                    found[chosen] = False
+        return found.reshape(x.shape)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _each(test: Any, places: tuple[int, ...], shared: Response, *rows: Any) -> jax.Array:
+    leaves, tree = jax.tree.flatten(shared)
+
+    def one(traced: list[Any], *solution: jax.Array) -> jax.Array:
+        own = dict(zip(places, traced, strict=True))
+        return test(jax.tree.unflatten(tree, [own.get(i, leaf) for i, leaf in enumerate(leaves)]), *solution)
+
+    return jax.vmap(one)(*rows)
