@@ -72,7 +72,9 @@ def _operands(node: Node) -> Sequence[int]:
 
 def _doubled(graph: Graph, exits: Sequence[int]) -> set[int]:
     """The slots that may have wrapped, and whose true value is read."""
-    data = {slot for slot in graph.inputs + graph.arrays if _is_count(graph.types[slot][1])}
+    # A Python integer among the arguments is a literal here. Smaller ones are mostly sizes and places.
+    large = [slot for slot, value in graph.literals.items() if _is_count(value.dtype) and abs(int(value)) >= 2**31]
+    data = {slot for slot in graph.inputs + graph.arrays + large if _is_count(graph.types[slot][1])}
     grown: set[int] = set()
     for node in graph.nodes if data else ():
         name = node.primitive.name

@@ -34,6 +34,10 @@ def test_integers_that_overflow_give_what_floats_do(function):
     assert_allclose(repaired(function, LARGE), function(LARGE.astype(float)), rtol=1e-14)
 
 
+def test_a_python_integer_may_be_squared():
+    assert repaired(lambda: jnp.square(5 * 10**9) / 2) == 1.25e19
+
+
 def test_integers_within_range_stay_exact_and_hashes_still_wrap():
     seconds = np.array([1_700_000_000])
     assert repaired(lambda s: (s * 10**9 + 7 - 17 * 10**17) / 2, seconds) == 3.5
