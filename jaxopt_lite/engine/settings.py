@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -15,6 +16,7 @@ from jaxopt_lite.engine.devices import beside, has_accelerator
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
+Class = TypeVar("Class", bound=type)
 Function = TypeVar("Function", bound=Callable[..., Any])
 Modes = tuple[tuple[Any, Any], ...]  # pairs of a setting's context manager and its value
 
@@ -56,6 +58,18 @@ def standard_modes(function: Callable[Arguments, Returned]) -> Callable[Argument
             return function(*args, **kwargs)
 
     return standard
+
+
+def standard_methods(cls: Class) -> Class:
+    """`standard_modes` on each public method and property of a class, and on its indexing."""
+    for name, member in list(vars(cls).items()):
+        if name.startswith("_") and name != "__getitem__":
+            continue
+        if isinstance(member, property) and member.fget:
+            setattr(cls, name, member.getter(standard_modes(member.fget)))
+        elif isinstance(member, FunctionType):
+            setattr(cls, name, standard_modes(member))
+    return cls
 
 
 def callers_modes() -> contextlib.ExitStack:
