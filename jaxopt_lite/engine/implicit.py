@@ -19,6 +19,7 @@ def differentiable(problem: Problem, solution: Solution, solution_change: Callab
     `solution_change(problem, x, vary)` is the rule for x. Nothing more is traced unless a derivative is taken.
     """
     leaves, tree = jax.tree.flatten(problem)
+    cost_dtype = solution.cost.dtype  # the rules outlive this trace, so they may hold none of its arrays
 
     def move_x(x: jax.Array, inputs: Any, tangents: Any) -> jax.Array:
         status, leaves = inputs
@@ -32,7 +33,7 @@ def differentiable(problem: Problem, solution: Solution, solution_change: Callab
     def recompute(inputs: Any) -> Any:
         x, leaves = inputs
         problem = jax.tree.unflatten(tree, leaves)
-        return problem.cost(x).astype(solution.cost.dtype), problem.describe(x, None, jnp.zeros((), bool))
+        return problem.cost(x).astype(cost_dtype), problem.describe(x, None, jnp.zeros((), bool))
 
     x = _with_tangent(move_x, ravel_pytree(solution.x)[0], (solution.status, leaves))
     cost, details = differentiated_as(recompute, (solution.cost, solution.details), (x, leaves))
