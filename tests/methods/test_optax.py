@@ -107,7 +107,7 @@ def test_a_transformation_gets_the_extra_arguments_that_it_takes(method, extras)
     ("method", "message"),
     [
         (optax.chain(optax.clip(1), optax.lookahead(optax.sgd(0.1), 2, 0.5)), "lookahead must be outermost"),
-        (optax.contrib.dpsgd(0.1, 1, 1, 0), "dpsgd"),
+        (optax.contrib.differentially_private_aggregate(1, 1, key=0), "dpsgd"),
         (optax.GradientTransformation(lambda _: None, lambda g, state, x: (g, g)), "structure of its state"),
     ],
 )
