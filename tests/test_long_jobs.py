@@ -15,7 +15,7 @@ X = np.linspace(-5, 5, 21)
 @pytest.fixture(autouse=True)
 def _one_core(monkeypatch):
     """Many cores would finish a whole batch before the first callback."""
-    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
 
 
 def square_roots(callback):

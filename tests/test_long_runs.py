@@ -1,14 +1,18 @@
 import gc
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import optax
+import pytest
 from numpy.testing import assert_allclose
 
 import jaxopt_lite as jl
+from jaxopt_lite.engine.blocks import map_blocks
+from jaxopt_lite.engine.tracing import stage
 
 X = np.linspace(0, 1, 11)
 
@@ -38,6 +42,26 @@ def test_no_cache_keeps_the_data_alive():
     fit_line(1.0)  # JAX lets go of a call's inputs during the next call
     gc.collect()
     assert [reference() is None for reference in references] == [True, True]
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+def test_a_batch_has_a_thread_for_each_allowed_core_and_each_has_the_callers_settings(cores, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(cores)), raising=False)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    threads, settings = set(), set()
+
+    def read(start, stop):
+        threads.add(threading.get_ident())
+        settings.add((jax.enable_x64.value, jax.default_matmul_precision.value, jax.default_device.value))
+        time.sleep(0.01)  # so that the pool starts every thread that it may
+        return [np.ones(stop - start, np.float32)]
+
+    device = jax.devices("cpu")[0]
+    with jax.enable_x64(False), jax.default_matmul_precision("highest"), jax.default_device(device):
+        program = stage(list, [np.float32(0)])
+        map_blocks(program, 10**6, read, lambda *_: None, 1, lambda _: None)
+    assert len(threads - {threading.get_ident()}) == cores
+    assert settings == {(False, "highest", device)}
 
 
 def test_threads_get_their_own_answers_from_the_first_call_on():

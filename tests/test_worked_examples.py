@@ -159,7 +159,11 @@ def test_ode(example):
     def closed_form(t, uptake, clearance):
         return 10 * uptake / (uptake - clearance) * (np.exp(-clearance * t) - np.exp(-uptake * t))
 
-    params, cov = optimize.curve_fit(closed_form, ode.hours, ode.measured, [1, 0.1], np.full(11, 0.2), True)
+    def residuals(p):
+        return (closed_form(ode.hours, *p) - ode.measured) / 0.2
+
+    exact = optimize.least_squares(residuals, [1, 0.1], jac="cs", xtol=1e-15, ftol=1e-15, gtol=1e-15)
+    params, cov = exact.x, np.linalg.inv(exact.jac.T @ exact.jac)
     assert_allclose(ode.fit.params, params, rtol=1e-5)
     assert_allclose(ode.fit.cov, cov, rtol=1e-4)
 
@@ -172,4 +176,6 @@ def test_hyperparameter(example):
         w = np.linalg.solve(X.T @ X + np.exp(log_penalty) * np.eye(20), X.T @ y)
         return np.mean((ridge.X[ridge.held_out] @ w - ridge.y[ridge.held_out]) ** 2)
 
-    assert_allclose(ridge.log_penalty, optimize.minimize_scalar(closed_form, (0, 1)).x, rtol=1e-6)
+    # The slope by a complex step is exact, and its root is known far better than a flat minimum is.
+    best = optimize.brentq(lambda t: closed_form(t + 1e-20j).imag, ridge.log_penalty - 1, ridge.log_penalty + 1)
+    assert_allclose(ridge.log_penalty, best, rtol=1e-6)

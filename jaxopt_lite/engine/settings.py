@@ -20,15 +20,14 @@ Class = TypeVar("Class", bound=type)
 Function = TypeVar("Function", bound=Callable[..., Any])
 Modes = tuple[tuple[Any, Any], ...]  # pairs of a setting's context manager and its value
 
+_GUARDS = jax.transfer_guard_host_to_device, jax.transfer_guard_device_to_device, jax.transfer_guard_device_to_host
 # Each checking mode that sound numerical code would trip, and the value that turns it off.
 _STANDARD: Modes = (
     (jax.numpy_rank_promotion, "allow"),
     (jax.numpy_dtype_promotion, "standard"),
     (jax.debug_nans, False),
     (jax.debug_infs, False),
-    (jax.transfer_guard_host_to_device, "allow"),
-    (jax.transfer_guard_device_to_device, "allow"),
-    (jax.transfer_guard_device_to_host, "allow"),
+    *((guard, "allow") for guard in _GUARDS),
 )
 # The thread guard exists to stay with one thread.
 _INHERITED = [s for s in vars(jax).values() if isinstance(s, type(jax.enable_x64)) and s is not jax.thread_guard]
@@ -73,8 +72,11 @@ def standard_methods(cls: Class) -> Class:
 
 
 def callers_modes() -> contextlib.ExitStack:
-    """A context for the user's own code, in which the modes that `standard_modes` turned off are on again."""
-    return _applied(_suspended.get(), ())
+    """A context for the user's own code, in which the modes that `standard_modes` turned off are on again.
+
+    Transfer guards stay off, since we choose where the arguments of that code lie.
+    """
+    return _applied((mode for mode in _suspended.get() if mode[0] not in _GUARDS), ())
 
 
 def _applied(modes: Iterable[tuple[Any, Any]], suspended: Modes) -> contextlib.ExitStack:

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxopt_lite as jl
+from jaxopt_lite.engine.devices import on_cpu
 
 T = np.linspace(0, 2, 9, dtype=np.float32)
 START = np.ones(2, np.float32)
@@ -70,6 +71,15 @@ def test_lowers_for_cuda_with_no_host_call_and_no_rounded_product(name, gpu_choi
     assert [
         line for line in text.splitlines() if "dot_general" in line and "f32" in line and "HIGHEST" not in line
     ] == []
+
+
+@pytest.mark.parametrize("placed", ["data", "default device", "neither"])
+def test_where_the_work_goes_decides_how_it_is_done(placed, gpu_choices):
+    cpu, seen = jax.devices("cpu")[0], []
+    with jax.default_device(cpu if placed == "default device" else None):
+        y = jax.device_put(T, cpu if placed == "data" else None)
+        jl.least_squares(lambda p, y: p - y, START[0], (y,), callback=lambda _: seen.append(on_cpu()))
+    assert set(seen) == {placed != "neither"}
 
 
 def test_the_gpus_way_of_batching_gives_the_same_fits(gpu_choices):
