@@ -123,6 +123,15 @@ def test_a_second_picture_adds_to_the_legend(fit):
     assert len({curve.get_color() for curve in ax.lines}) == 2
 
 
+def test_doses_on_a_logarithmic_axis_that_was_set_first():
+    doses, ax = np.geomspace(1e-10, 1e-4, 7), plt.subplot(xscale="log")
+    response = doses / (doses + 1e-8)
+    jl.plot.fit(jl.curve_fit(lambda x, half: x / (x + 10**half), doses, response, [-7]), doses, response, ax=ax)
+    between = np.geomspace(1e-10, 1e-4, 1000)
+    x, y = ax.lines[-1].get_data()
+    assert_allclose(np.interp(np.log(between), np.log(x), y), between / (between + 1e-8), atol=1e-4)
+
+
 @pytest.mark.parametrize("first", [1e-10, 0, -1e-10], ids=["doses", "with a control", "signed"])
 def test_a_curve_is_smooth_on_a_logarithmic_axis(fit, first):
     ax = jl.plot.fit(fit, [first, 1e-10, 1e-7, 1e-4], Y)
@@ -147,9 +156,9 @@ def test_a_failed_fit_says_so_and_has_no_band():
 
 
 @pytest.mark.parametrize("model", [lambda x, a, b: a + b * jnp.cumsum(x), lambda x, a, b: a * Y + b * x])
-def test_a_model_that_is_not_pointwise_is_drawn_at_the_data(fit, model):
-    other = replace(fit, _design=fit._design._replace(model=fit._design.model._replace(f=model)))
-    assert_allclose(jl.plot.fit(other, X, Y).lines[-1].get_data(), [X, model(X, 0.9, 1.4)])
+def test_a_model_that_is_not_pointwise_is_drawn_at_the_data(model):
+    other = jl.curve_fit(model, X, model(X, 0.9, 1.4))
+    assert_allclose(jl.plot.fit(other, X, Y).lines[-1].get_data(), [X, model(X, 0.9, 1.4)], atol=1e-12)
 
 
 def test_complex_data_shows_both_parts():
