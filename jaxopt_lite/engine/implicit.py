@@ -1,6 +1,7 @@
 """Derivatives of a solution, from the equations that it satisfies and not from the steps that found it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
+from jaxopt_lite.engine.graph import try_trace
 from jaxopt_lite.engine.loop import Problem, Solution
 from jaxopt_lite.engine.settings import standard_modes
 from jaxopt_lite.status import ON_KINK, Status
@@ -21,24 +23,39 @@ def differentiable(problem: Problem, solution: Solution, solution_change: Callab
     leaves, tree = jax.tree.flatten(problem)
     cost_dtype = solution.cost.dtype  # the rules outlive this trace, so they may hold none of its arrays
 
+    def rebuilt(leaves: list[Any]) -> Any:
+        return _twice_differentiable(jax.tree.unflatten(tree, leaves))
+
     def move_x(x: jax.Array, inputs: Any, tangents: Any) -> jax.Array:
         status, leaves = inputs
 
         def vary(function: Callable[[Any], jax.Array]) -> jax.Array:
-            return _jvp(lambda leaves: function(jax.tree.unflatten(tree, leaves)), leaves, tangents[1])[1]
+            return _jvp(lambda leaves: function(rebuilt(leaves)), leaves, tangents[1])[1]
 
         change = solution_change(jax.tree.unflatten(tree, leaves), x, vary)
         return change * jnp.where((status <= Status.COMPLETED) & (status != ON_KINK), 1, jnp.nan).astype(x.dtype)
 
     def recompute(inputs: Any) -> Any:
         x, leaves = inputs
-        problem = jax.tree.unflatten(tree, leaves)
+        problem = rebuilt(leaves)
         return problem.cost(x).astype(cost_dtype), problem.describe(x, None, jnp.zeros((), bool))
 
     x = _with_tangent(move_x, ravel_pytree(solution.x)[0], (solution.status, leaves))
     cost, details = differentiated_as(recompute, (solution.cost, solution.details), (x, leaves))
     status = jnp.where(solution.status == ON_KINK, jnp.int32(Status.CONVERGED), solution.status)
     return solution._replace(x=problem.unravel(x), cost=cost, details=details, status=status)
+
+
+def _twice_differentiable(problem: Any) -> Any:
+    """The problem, with differences for its gradient if reverse mode works only once, as in diffrax by default."""
+
+    def reverses(function: Callable[[Any, jax.Array], jax.Array]) -> bool:
+        return try_trace(jax.grad(lambda x, problem: function(problem, x).sum()), problem.start, problem) is not None
+
+    kind = type(problem)
+    if problem.function.has_every_derivative or reverses(kind.optimality) or not reverses(kind.cost):
+        return problem
+    return replace(problem, jac="finite")
 
 
 def differentiated_as(function: Callable[[Any], Any], value: Any, inputs: Any) -> Any:

@@ -80,6 +80,26 @@ def test_newton_past_an_assertion_and_without_second_derivatives(model, jac):
     assert_allclose(result.x, TRUTH, rtol=1e-6)
 
 
+@jax.custom_vjp
+def looped_exp(x):
+    return jnp.exp(x)
+
+
+def _pull_back_in_a_loop(value, cotangent):
+    """Like diffrax's adjoint, which takes far longer to compile, this cannot be reversed in its turn."""
+    return jax.lax.while_loop(lambda c: c[1] < 1, lambda c: (c[0] * value, c[1] + 1), (cotangent, 0))[:1]
+
+
+looped_exp.defvjp(lambda x: (looped_exp(x),) * 2, _pull_back_in_a_loop)
+
+
+def test_the_derivative_of_a_solution_where_reverse_mode_works_only_once():
+    def height(y):
+        return jl.least_squares(lambda p: p[0] * looped_exp(-p[1] * T) - y, [1, 1]).x[0]
+
+    assert_allclose(jax.grad(height)(CURVE), np.linalg.pinv(JACOBIAN)[0], rtol=1e-6)
+
+
 def test_an_assertion_that_fails_at_the_start_raises():
     with pytest.raises(jax.errors.JaxRuntimeError, match="k is too low"):
         jl.curve_fit(guarded, T, Y, [1, 0])
