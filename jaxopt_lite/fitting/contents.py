@@ -92,9 +92,8 @@ def remade(value: Any, now: Contents, then: Contents, restore: Callable[[Any], A
 
     kind: Any = type(value)
     if kind is _JITTED:
-        # Which of its arguments were static is not known, so it is traced as part of its caller.
         function = restore(then["__wrapped__"])
-        return functools.wraps(function)(functools.partial(_with_jax_arrays, function))
+        return functools.wraps(function)(functools.partial(_call_jitted, function))
     if kind in _WRAPPERS:
         return kind(*wanted().values())
     if isinstance(value, functools.partial):
@@ -131,6 +130,12 @@ def remade(value: Any, now: Contents, then: Contents, restore: Callable[[Any], A
     return new
 
 
-def _with_jax_arrays(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = jax.tree.map(lambda a: jax.numpy.asarray(a) if isinstance(a, np.ndarray) else a, (args, kwargs))
-    return function(*args, **kwargs)
+def _call_jitted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A jitted function does not tell which arguments are static. All but floats and arrays are taken to be."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+
+    def call(traced: dict[int, Any]) -> Any:
+        args, kwargs = jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return function(*args, **kwargs)
+
+    return jax.jit(call)({i: a for i, a in enumerate(leaves) if isinstance(a, float | np.ndarray | jax.Array)})

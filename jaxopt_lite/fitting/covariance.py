@@ -1,11 +1,13 @@
 """The covariance of fitted parameters, in a form that survives ill-conditioning and lost rank."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_lite.engine.control import apart
 from jaxopt_lite.fitting.sandwich import sandwich
 from jaxopt_lite.problems.box import Box
 from jaxopt_lite.problems.linear_algebra import gram, identity, matmul, nonzero
@@ -103,24 +105,37 @@ def least_squares_errors(
 
     The residuals' variance is 1 if `absolute`, and is otherwise estimated from them.
     """
-    root = None
     if problem.loss is not None:
-        mend = problem.is_careful and problem.jac == "auto" and not differentiable
-        tables = problem.derivative_tables(x, mend)
-        table = jnp.hstack([jnp.concatenate([part.reshape(len(part), -1) for part in parts]) for parts in tables])
-        form = Gram if differentiable else problem.form
-        model = form.of(form.add_rows(jnp.zeros((x.size + 1, x.size + 1), x.dtype), table), x.size)
-    elif state is not None:
+        return _robust_errors(problem, x, observations, differentiable)
+    if state is not None:
         model, root = state.model, None if problem.box.bounded else state.root
     else:
         model = Gram.of(problem.gram(x), x.size) if differentiable else problem.form.of(problem.reduce(x), x.size)
-    free = unheld(problem.box)
-    factor, length = Factor.of(model, root, free), model.lengths[-1]
-    observations = jnp.asarray(observations, x.dtype)
-    dof = observations - factor.rank + (0 if free is None else jnp.sum(~free, dtype=x.dtype))
-    if problem.loss is None:
-        return Errors(factor, jnp.ones_like(length) if absolute else length / jnp.sqrt(dof), length**2, dof, free)
-    slopes = table[:-1] if free is None else jnp.where(free[:, None], table[:-1], 0)
-    mixing, deviation, sizes = sandwich(problem.loss, matmul(factor.root, slopes), table[-1], observations, dof)
+        root = None
+    return _plain_errors(model, root, problem.box, observations, absolute)
+
+
+def _plain_errors(model: Linearization, root: jax.Array | None, box: Box, observations: Any, absolute: bool) -> Errors:
+    free, length = unheld(box), model.lengths[-1]
+    factor = Factor.of(model, root, free)
+    dof = jnp.asarray(observations, length.dtype) - factor.rank
+    dof += 0 if free is None else jnp.sum(~free, dtype=length.dtype)
+    return Errors(factor, jnp.ones_like(length) if absolute else length / jnp.sqrt(dof), length**2, dof, free)
+
+
+def _robust_errors(problem: Residuals, x: jax.Array, observations: Any, differentiable: bool) -> Errors:
+    assert problem.loss is not None
+    tables = problem.derivative_tables(x, mend=problem.is_careful and problem.jac == "auto" and not differentiable)
+    table = jnp.hstack([jnp.concatenate([part.reshape(len(part), -1) for part in parts]) for parts in tables])
+    form = Gram if differentiable else problem.form
+    model = form.of(form.add_rows(jnp.zeros((x.size + 1, x.size + 1), x.dtype), table), x.size)
+    factor, _, rss, dof, free, _ = _plain_errors(model, None, problem.box, observations, False)
+    basis = matmul(factor.root, table[:-1] if free is None else jnp.where(free[:, None], table[:-1], 0))
+    estimate = partial(sandwich, problem.loss, basis, table[-1], jnp.asarray(observations, x.dtype), dof)
+    mixing, deviation, sizes = apart(~jnp.isnan(rss), estimate, partial(jax.tree.map, _blank))
     rows = jnp.where(factor.in_root, matmul(mixing, factor.root), factor.rows)
-    return Errors(factor._replace(rows=rows), deviation, length**2, dof, free, sizes)
+    return Errors(factor._replace(rows=rows), deviation, rss, dof, free, sizes)
+
+
+def _blank(like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jnp.full_like(like, jnp.nan)

@@ -1,6 +1,7 @@
 """`curve_fit`."""
 
 import functools
+import numbers
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,7 @@ from jaxopt_lite.fitting.fit import Design, Fit
 from jaxopt_lite.fitting.fitted_model import CurveModel
 from jaxopt_lite.fitting.missing import omits, with_gaps
 from jaxopt_lite.fitting.model import call_model, labels_read, map_predictors
-from jaxopt_lite.fitting.nonlinearity import Evidence, Response
+from jaxopt_lite.fitting.nonlinearity import Evidence
 from jaxopt_lite.fitting.observations import observe
 from jaxopt_lite.fitting.parameters import as_parameters, in_order
 from jaxopt_lite.fitting.scipy_options import translate
@@ -105,7 +106,7 @@ def curve_fit(
     xdata = map_predictors(read, xdata, labels)
     extras = (values, free, bool(x_gaps)) if values is not None or x_gaps else None
     model = stage(call_model, start, f, xdata, extras)
-    if isinstance(ydata, int | float | complex) or getattr(ydata, "shape", None) == ():
+    if ydata.ndim == 0 if hasattr(ydata, "ndim") else isinstance(ydata, numbers.Number):
         ydata = as_floats(ydata, "ydata") + np.zeros(model.output.shape, model.output.dtype)
     observations = observe(ydata, sigma, x_gaps, omit, poisson)
     _check_output(model.output, observations.values, poisson)
@@ -116,7 +117,7 @@ def curve_fit(
     kind = "robust" if robust else noise
     fitted = CurveModel.of(f, labels, model, (start, xdata, extras))
     design = Design(names, free, fitted, kind, sigma is not None, known_scale)
-    evidence = Evidence.of(Response(model, None, box, problem.jac, observations[1:], kind))
+    evidence = Evidence(model, None, box, problem.jac, observations[1:], kind)
     present = functools.partial(_fit, design, values, evidence)
     if starts is not None:
         starts = as_starts(in_order(starts, names), parameters)

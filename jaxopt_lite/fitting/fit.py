@@ -161,7 +161,7 @@ class Fit(Outcome):
         return jnp.stack([self.params - margin, self.params + margin], axis=-1)
 
     def predict(self, x: Any, interval: str | None = None, level: float = 0.95, sigma: Any = None) -> Any:
-        """The model at `x` or, with an `interval`, the tuple `(value, lower, upper)`.
+        """The model, as it was fitted, at `x` or, with an `interval`, the tuple `(value, lower, upper)`.
 
         Args:
             x: Predictors, laid out as in the fit. A DataFrame's columns are matched by name.

@@ -36,8 +36,12 @@ class CurveModel:
         room = 2**16 + 4 * sum(constant.size for constant in program.constants)
         snapshot, trace = Snapshot(f, room), None
         if not any(isinstance(constant, jax.core.Tracer) for constant in program.constants):
-            abstract = jax.tree.map(_shape_of, inputs if program.data else inputs[0])
-            kept = Snapshot(abstract if program.data else (abstract, *inputs[1:]), 2**62)
+            # The function was given the data itself only if it could not be traced by it.
+            kept = (
+                jax.tree.map(_shape_of, inputs)
+                if program.data
+                else Snapshot((_shape_of(inputs[0]), *inputs[1:]), 2**62)
+            )
             trace = _Trace(kept, program.structure, list(map(frozen, program.constants)))
         model = cls(snapshot, labels, trace)
         if all(isinstance(constant, jax.Array) for constant in program.constants) and trace and _is_small(program):
@@ -82,12 +86,12 @@ def _shape_of(leaf: Any) -> Any:
 class _Trace:
     """What the function traced to when it was fitted."""
 
-    inputs: Snapshot
+    inputs: Any
     structure: Structure | bytes  # or its digest, after pickling
     constants: list[Any]
 
     def matches(self, f: Callable[..., Any]) -> bool:
-        start, xdata, extras = self.inputs.restored()
+        start, xdata, extras = self.inputs.restored() if isinstance(self.inputs, Snapshot) else self.inputs
         with jax.core.eval_context():
             program = stage(call_model, start, f, xdata, extras)
             if program.structure is not self.structure and _digest(program.structure) != _digest(self.structure):

@@ -8,6 +8,7 @@ the model is linear is never named.
 Nothing here runs during a fit. A fit only keeps the evidence.
 """
 
+import functools
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,15 +20,14 @@ from jax import lax
 
 from jaxopt_lite.engine.control import STATIC
 from jaxopt_lite.engine.settings import standard_modes
-from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.fitting.observations import Observations
+from jaxopt_lite.fitting.snapshot import MOST_TRACED
 from jaxopt_lite.problems.derivatives import jacobian_products
 from jaxopt_lite.problems.linear_algebra import inner, matmul, nonzero, norm
 from jaxopt_lite.problems.problem import Problem
 from jaxopt_lite.problems.residuals import real_parts
 
 _FACTOR = 10
-_MOST_TRACED = 4096  # values to keep with each fit of a batch, whose results must stay small
 _BLOCK = 2**18  # values to evaluate at a time
 
 
@@ -108,63 +108,63 @@ def _is_confirmed(response: Response, x: jax.Array, root: jax.Array, reach: jax.
     return lax.map(confirm, jnp.arange(x.size))
 
 
+@dataclass(frozen=True)
 class _Shared:
-    """The part of a `Response` that is not traced. Fits of other data must keep the same tree, so it is ignored."""
+    """The part of a `Response` that is not traced. It is not compared, so that fits of other data have one tree."""
 
-    __slots__ = ("response", "traced")
-
-    def __init__(self, response: Any, traced: tuple[int, ...] = ()) -> None:
-        self.response, self.traced = response, traced
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Shared) and self.traced == other.traced
-
-    def __hash__(self) -> int:
-        return hash(self.traced)
+    response: Any = field(compare=False)  # None if too much was traced
+    traced: tuple[int, ...] = ()  # the places of the other leaves
 
     def __reduce__(self) -> Any:
         return _Shared, (None,)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(eq=False)
+@jax.tree_util.register_pytree_node_class
 class Evidence:
     """A `Response`, kept with a fit. Only what was traced is among its leaves, so a batch stores shared data once."""
 
-    traced: list[Any]
-    shared: _Shared = field(metadata=STATIC)
+    def __init__(self, *fields: Any) -> None:
+        self._fields = fields  # taken apart only on demand, since a small fit has no microsecond to spare
+
+    @functools.cached_property
+    def _parts(self) -> tuple[list[Any], _Shared]:
+        leaves, tree = jax.tree.flatten(Response(*self._fields))
+        places = tuple(i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer))
+        if sum(leaves[i].size for i in places) > MOST_TRACED:
+            return [], _Shared(None)
+        rest = jax.tree.unflatten(tree, [0 if i in places else leaf for i, leaf in enumerate(leaves)])
+        return [leaves[i] for i in places], _Shared(rest, places)
+
+    def tree_flatten(self) -> tuple[list[Any], _Shared]:
+        return self._parts
 
     @classmethod
-    def of(cls, response: Response) -> "Evidence":
-        if is_eager():
-            return cls([], _Shared(response))
-        leaves, tree = jax.tree.flatten(response)
-        places = tuple(i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer))
-        if sum(leaves[i].size for i in places) > _MOST_TRACED:
-            return cls([], _Shared(None))
-        rest = jax.tree.unflatten(tree, [0 if i in places else leaf for i, leaf in enumerate(leaves)])
-        return cls([leaves[i] for i in places], _Shared(rest, places))
+    def tree_unflatten(cls, shared: _Shared, traced: Any) -> "Evidence":
+        evidence = cls()
+        evidence._parts = list(traced), shared
+        return evidence
+
+    def __reduce__(self) -> Any:
+        return self.tree_unflatten, self._parts[::-1]
 
     @standard_modes
     def barely_determined(self, x: Any, root: Any, reach: Any, wanted: np.ndarray) -> np.ndarray:
         """For the `wanted` fits of a batch. `root` is of the covariance for unit noise, and `reach` scales it."""
-        found = np.zeros((wanted.size, x.shape[-1]), bool)
-        if self.shared.response is None:
+        (traced, shared), found = self._parts, np.zeros((wanted.size, x.shape[-1]), bool)
+        if shared.response is None:
             return found.reshape(x.shape)
         inputs = jax.tree.map(
             lambda a: np.reshape(np.asarray(a), (wanted.size, *a.shape[wanted.ndim :])),
-            (self.traced, x, root, reach),
+            (traced, x, root, reach),
         )
         found[wanted.ravel()] = True
-        block = int(np.clip(_BLOCK // self.shared.response.work, 1, 256)) if wanted.ndim else 1
+        block = int(np.clip(_BLOCK // shared.response.work, 1, 256)) if wanted.ndim else 1
         for test in _is_suspect, _is_confirmed:
             rows = np.flatnonzero(found.any(axis=1))
             for chosen in (rows[start : start + block] for start in range(0, len(rows), block)):
                 parts = jax.tree.map(lambda a: a[np.resize(chosen, block)], inputs)  # noqa: B023
                 try:
-                    found[chosen] &= np.asarray(_each(test, self.shared.traced, self.shared.response, *parts))[
-                        : len(chosen)
-                    ]
+                    found[chosen] &= np.asarray(_each(test, shared.traced, shared.response, *parts))[: len(chosen)]
                 except jax.errors.JaxRuntimeError:  # a callback in the model has refused a far point
                     found[chosen] = False
         return found.reshape(x.shape)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxopt_lite.problems.linear_algebra import cholesky_solve, gram, identity, matmul, nonzero
 from jaxopt_lite.problems.losses import Loss
@@ -30,41 +29,52 @@ def sandwich(loss: Loss, basis: jax.Array, residuals: jax.Array, count: jax.Arra
     intervals, on lines, planes and decays of 8 to 200 points.
     """
     eye, tiny = identity(len(basis), basis.dtype), float(jnp.finfo(basis.dtype).tiny) ** 0.5
-    unused, plain_leverage, rank = eye - gram(basis), jnp.sum(basis**2, axis=0), count - dof
+    unused, plain_leverage, rank = eye - _product(basis, basis.T), _column_sums(basis**2), count - dof
     shares = jnp.append(LEVELS.astype(basis.dtype), 0.5 + rank / count / 2)  # a fit pulls `rank` residuals to zero
     sizes = _quantiles(jnp.where((residuals == 0) & (plain_leverage == 0), jnp.inf, jnp.abs(residuals)), shares)
     noise, scale = 1.4826 * sizes[-1], jnp.asarray(loss.f_scale, basis.dtype)
     pull = loss.derivatives(residuals)[0]
-    reweighted = jnp.where(residuals == 0, 1, pull / nonzero(residuals))
+    pooled = jnp.sum(pull**2) / jnp.maximum(dof, 1)
+    least = jnp.sum(plain_leverage * jnp.where(residuals == 0, 1, pull / nonzero(residuals))) / rank / 20
 
-    def summed(weights: jax.Array) -> jax.Array:
-        total = matmul(basis * weights, basis.T)
-        return total + unused * jnp.trace(total) / len(basis)
-
-    def refine(_: int, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def estimate(spread: jax.Array) -> jax.Array:
+        """The covariance, from a guess at the standard error of each fitted value."""
         # ψ′ at the residuals themselves is too large, since the fit has pulled some to where it peaks. It is averaged
         # over the interval of each fitted value (Brown and Wang, 2005), and more widely if the noise exceeds f_scale.
-        window = jnp.maximum(2 * jnp.sqrt(found[1] + tiny), jnp.maximum(2 * noise * count**-0.2 - scale, scale / 1000))
+        window = jnp.maximum(2 * spread, jnp.maximum(2 * noise * count**-0.2 - scale, scale / 1000))
         bend = sum(
             (loss.derivatives(residuals + width)[0] - loss.derivatives(residuals - width)[0]) / (4 * width)
             for width in (0.6 * window, 1.4 * window)
         )
-        is_convex = jnp.all(jnp.isfinite(cholesky_solve(lax.stop_gradient(summed(bend - reweighted / 20)), eye)))
-        bend = jnp.where(is_convex, bend, reweighted / 20 + jnp.maximum(bend, 0) / 5)
-        influence = matmul(gram(cholesky_solve(summed(bend), eye).T), basis)
-        # A point with leverage hides its own noise, which Cribari-Neto's HC4 (2004) makes up for. One that fixes a
-        # parameter all alone hides it wholly, and is given the noise of the others.
-        leverage = jnp.clip(bend * jnp.sum(basis * influence, axis=0), 0, 0.7)
-        variance = pull**2 / (1 - leverage) ** jnp.clip(0.75 * plain_leverage * count / rank, 1, 3)
-        variance += plain_leverage**8 * jnp.sum(pull**2) / jnp.maximum(dof, 1)
-        cov = matmul(influence * variance, influence.T)
-        return cov, jnp.abs(jnp.sum(basis * matmul(cov, basis), axis=0))
+        # A loss that gives up on outliers may leave no curvature. A small share of the reweighted one then stands in.
+        root = cholesky_solve(_product(basis * bend, basis.T) + least * unused, eye)
+        inverse = gram(root.T)
+        influence = _product(jnp.where(jnp.max(jnp.abs(inverse)) * least < 2, inverse, eye / least / 2), basis)
+        # A point with leverage hides its own noise, which Cribari-Neto's HC4 (2004) makes up for by a power of
+        # 1 / (1 − leverage), here from 1 to 3. One that fixes a parameter alone is given the noise of the others.
+        excess = 1 / (1 - jnp.clip(bend * _column_sums(basis * influence), 0, 0.7)) - 1
+        power = 0.75 * plain_leverage * count / rank
+        inflation = (1 + excess) * (1 + excess * jnp.clip(power - 1, 0, 1)) * (1 + excess * jnp.clip(power - 2, 0, 1))
+        return _product(influence * (pull**2 * inflation + pooled * plain_leverage**8), influence.T)
 
-    cov, _ = lax.fori_loop(0, 2, refine, (jnp.zeros_like(unused), noise**2 * plain_leverage))
+    cov = estimate(noise * jnp.sqrt(plain_leverage + tiny))
+    if len(residuals) <= _SAMPLE:  # with more, the intervals are too narrow for the guess to matter
+        cov = estimate(jnp.sqrt(jnp.abs(_column_sums(basis * _product(cov, basis))) + tiny))
     variance = jnp.trace(cov) / rank
     shape = cov / nonzero(variance) + eye * 64 * jnp.finfo(cov.dtype).eps * rank
     deviation = jnp.where(dof > 0, jnp.sqrt(variance), jnp.inf)
     return Sandwich(cholesky_solve(shape, shape), deviation, sizes[:-1] * jnp.sqrt(count / dof))
+
+
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b`. XLA fuses a small one with its neighbours if it is written out."""
+    if a.size * b.shape[1] > 8192:
+        return matmul(a, b)
+    return jnp.sum(a[:, None] * b.T, axis=2) if len(b) > 16 else _column_sums(a.T[:, :, None] * b[:, None])
+
+
+def _column_sums(matrix: jax.Array) -> jax.Array:
+    return sum(matrix[1:], matrix[0]) if len(matrix) <= 16 else jnp.sum(matrix, axis=0)
 
 
 def _quantiles(values: jax.Array, shares: jax.Array) -> jax.Array:

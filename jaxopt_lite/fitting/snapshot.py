@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxopt_lite.fitting.contents import Contents, contents, is_library, names_in, remade
 
+MOST_TRACED = 4096  # values to keep with each fit of a batch, whose results must stay small
 _MOST_PARTS = 1000
 _SMALL = 4096  # values in an array that is cheap to copy
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -46,7 +47,7 @@ class Snapshot:
 
     def __init__(self, root: Any, room: int) -> None:
         self.root, self._words = root, set(_ALWAYS_READ)
-        self.tracers: list[Any] = []
+        tracers: dict[int, Any] = {}
         # By the identity of each value: that value, and its contents or, for an array, its copy.
         self._parts: dict[int, tuple[Any, Any]] = {}
         known = 0
@@ -61,12 +62,13 @@ class Snapshot:
                     if id(value) not in self._parts and value.size <= max(room, _SMALL) and value.dtype != object:
                         self._parts[id(value)], room = (value, frozen(value)), room - value.size
                 elif isinstance(value, jax.core.Tracer):
-                    self.tracers += [value] * all(value is not other for other in self.tracers)
+                    tracers[id(value)] = value
                 elif not isinstance(value, jax.Array):
                     if type(value) is FunctionType and not is_library(value.__globals__.get("__name__", "")):
                         self._words |= names_in(value.__code__)[1]
                     self._parts[id(value)] = value, (held := contents(value, self._words))
                     pending += held.values()
+        self.tracers = tuple(tracers.values()) if sum(t.size for t in tracers.values()) <= MOST_TRACED else ()
 
     def restored(self, tracers: Sequence[Any] = ()) -> Any:
         """`root` as it was, with these values for the `tracers`. Whatever is still the same is used as it is."""
@@ -129,7 +131,7 @@ class Snapshot:
 
     def __setstate__(self, state: Any) -> None:
         self.root, self._words, parts = state
-        self.tracers, self._parts = [], {}
+        self.tracers, self._parts = (), {}
         for value, held, lost in parts:
             now = contents(value, self._words) if lost else {}
             self._parts[id(value)] = value, held | {name: now.get(name) for name in lost} if lost else held

@@ -14,7 +14,7 @@ from jaxopt_lite.engine.implicit import differentiated_as
 from jaxopt_lite.engine.tracing import stage
 from jaxopt_lite.fitting.covariance import Errors, Factor, bounds_met, least_squares_errors, require_room, unheld
 from jaxopt_lite.fitting.fit import Design, Fit
-from jaxopt_lite.fitting.nonlinearity import Evidence, Response
+from jaxopt_lite.fitting.nonlinearity import Evidence
 from jaxopt_lite.fitting.statistics import Statistics
 from jaxopt_lite.inputs import as_args, is_traced
 from jaxopt_lite.problems.box import Box
@@ -82,9 +82,8 @@ def uncertainty(
         )
     noise = "likelihood" if kind == "nll" else "robust" if robust else "gaussian"
     design = Design(layout.names, tuple(range(layout.size)), None, noise, False, known_scale, layout)
-    evidence = Evidence.of(
-        Response(problem.function, jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), x), box, mode, (), noise)
-    )
+    like = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), x)
+    evidence = Evidence(problem.function, like, box, mode, (), noise)
     return Fit(params, cov, status, result.nit, result.nfev, None, met, statistics, design, _evidence=evidence)
 
 

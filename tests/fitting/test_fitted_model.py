@@ -71,6 +71,11 @@ def with_rule(v):
 with_rule.defjvps(lambda change, value, v: change * K)
 
 
+@jax.jit(static_argnums=2)
+def jitted(x, width, name):
+    return x * (2 * width) * (K if name == "wide" else 0)
+
+
 def changed_global(model):
     return lambda patch: (model(), lambda: patch.setattr(sys.modules[__name__], "K", 5.0))
 
@@ -95,6 +100,7 @@ CASES = {
     "global": changed_global(lambda: reads_global),
     "helper": changed_global(lambda: calls_helper),
     "jitted": changed_global(lambda: jax.jit(lambda x, a: reads_global(x.at[0].add(0), a))),
+    "jitted helper": changed_global(lambda: lambda x, a: jitted(x, 0.5, "wide") * a),
     "vmapped": changed_global(lambda: lambda x, a: jax.vmap(reads_global, (0, None))(x, a)),
     "custom_jvp": changed_global(lambda: lambda x, a: with_rule(a * x)),
     "equinox": changed_global(lambda: Module(1.0)),
@@ -139,6 +145,12 @@ def test_a_batch_keeps_its_model_and_compiles_once(compilations):
     assert not compilations
     assert_allclose(fits[0].predict([0, 3]), [[1, 19], [31, 19]])
     assert_allclose(fits[0].predict([0, 3], "confidence").value, [[1, 19], [31, 19]])
+
+
+def test_a_fit_under_jit_keeps_globals_and_the_traced_values_that_its_model_read(monkeypatch):
+    fit = jax.jit(lambda x, c: jl.curve_fit(lambda x, a: reads_global(x, a) + c, x, 6 * x + 1))(X, 1.0)
+    monkeypatch.setattr(sys.modules[__name__], "K", 5.0)
+    assert_allclose(fit.predict(2), 13)
 
 
 def test_fits_of_one_model_to_any_data_can_be_stacked():
