@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxopt_lite.controls import progress_bar, warn
+from jaxopt_lite.controls import asks_to_stop, progress_bar, warn
 from jaxopt_lite.engine.blocks import map_blocks, sharded_map
 from jaxopt_lite.engine.control import STATIC
 from jaxopt_lite.engine.devices import is_sharded
 from jaxopt_lite.engine.integers import watched
+from jaxopt_lite.engine.settings import callers_modes, standard_modes
 from jaxopt_lite.engine.tracing import Program, is_eager, stage_flat
 from jaxopt_lite.inputs import (
     as_array,
@@ -37,6 +38,7 @@ class _Stopped(Exception):
     """The callback has asked to stop."""
 
 
+@standard_modes
 def batch(
     solve: Callable[..., Any],
     *arrays: Any,
@@ -103,7 +105,7 @@ def batch(
         return results if solved is None else jax.tree.map(mark, results, is_leaf=_is_outcome)
 
     count = math.prod(shape) if where is None else int(where.sum())
-    observe = None if callback is None else lambda *so_far: callback(present(*so_far))
+    observe = None if callback is None else lambda *so_far: asks_to_stop(callback, present(*so_far))
     if any(map(is_sharded, leaves)):
         with progress_bar(count, progress, "row") as bar:
             outputs, solved = jax.block_until_ready(_on_shards(program, leaves, ndim, where)), where
@@ -166,7 +168,8 @@ def _is_outcome(node: Any) -> bool:
 def _call_solve(rows: tuple[Any, ...], solve: Callable[..., Any]) -> Any:
     # uint64 is widened where that is watched, since it may not fit.
     rows = jax.tree.map(lambda a: a if a.dtype == np.uint64 else widened(a), _bits_as_keys(rows))
-    return _keys_as_bits(watched(lambda rows: solve(*jax.tree.map(widened, rows)), rows))
+    with callers_modes():
+        return _keys_as_bits(watched(lambda rows: solve(*jax.tree.map(widened, rows)), rows))
 
 
 def _leading_shape(leaves: list[Any], ndim: int) -> tuple[int, ...]:

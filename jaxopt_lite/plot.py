@@ -13,6 +13,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.drawing import add_legend, axes_or_new, draw_runs, literal, look, residual_axes
+from jaxopt_lite.engine.settings import standard_modes
 from jaxopt_lite.fitting.fit import Fit
 from jaxopt_lite.inputs import (
     as_args,
@@ -30,6 +31,7 @@ _GRID = 80  # points along each side
 _CROWD = 1000  # points, beyond which error bars would hide each other
 
 
+@standard_modes
 def path(fun: Callable[..., Any], runs: Any, args: Any = (), *, limits: Any = None, ax: Any = None) -> Any:
     """The steps of runs with two parameters, over the contours of the cost. A ring marks a start, and a star an end.
 
@@ -50,6 +52,7 @@ def path(fun: Callable[..., Any], runs: Any, args: Any = (), *, limits: Any = No
     return ax
 
 
+@standard_modes
 def surface(fun: Callable[..., Any], runs: Any, args: Any = (), *, limits: Any = None, ax: Any = None) -> Any:
     """Like `path`, on the cost as a surface. Any `ax` must have been made with `projection="3d"`."""
     if ax is not None and ax.name != "3d":
@@ -70,6 +73,7 @@ def surface(fun: Callable[..., Any], runs: Any, args: Any = (), *, limits: Any =
     return ax
 
 
+@standard_modes
 def convergence(runs: Any, *, minimum: float | None = None, ax: Any = None) -> Any:
     """The cost of each run against its iterations or epochs, on a logarithmic scale unless it is negative.
 
@@ -91,6 +95,7 @@ def convergence(runs: Any, *, minimum: float | None = None, ax: Any = None) -> A
     return ax
 
 
+@standard_modes
 def fit(fit: Fit, x: Any, y: Any, sigma: Any = None, *, level: float = 0.95, ax: Any = None) -> Any:
     """The data, the fitted curve and its confidence band, with the residuals below in `ax.child_axes[0]`.
 

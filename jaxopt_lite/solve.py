@@ -12,6 +12,7 @@ from jaxopt_lite.bounds import as_box, require_inside
 from jaxopt_lite.controls import Controls, solve
 from jaxopt_lite.engine.devices import full_precision
 from jaxopt_lite.engine.loop import Solution
+from jaxopt_lite.engine.settings import callers_modes, standard_modes
 from jaxopt_lite.engine.tracing import stage
 from jaxopt_lite.inputs import as_args, as_cost, as_start
 from jaxopt_lite.methods import resolve
@@ -28,6 +29,7 @@ from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.result import Result
 
 
+@standard_modes
 def minimize(
     fun: Callable[..., Any],
     x0: Any,
@@ -70,6 +72,7 @@ def minimize(
     return solve(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
 
 
+@standard_modes
 def least_squares(
     fun: Callable[..., Any],
     x0: Any,
@@ -113,6 +116,7 @@ def least_squares(
     return solve(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
 
 
+@standard_modes
 def root(
     fun: Callable[..., Any],
     x0: Any = None,
@@ -167,12 +171,12 @@ def _result(box: Box, solution: Solution) -> Result:
 
 
 def call_cost(x: Any, fun: Callable[..., Any], *args: Any) -> jax.Array:
-    with full_precision():
+    with full_precision(), callers_modes():
         return as_cost(fun(x, *args))
 
 
 def call_residuals(x: Any, fun: Callable[..., Any], *args: Any) -> Any:
-    with full_precision():
+    with full_precision(), callers_modes():
         residuals = fun(x, *args)
     if not any(jnp.size(leaf) for leaf in jax.tree.leaves(residuals)):
         raise ValueError(

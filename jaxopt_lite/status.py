@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxopt_lite.engine.settings import standard_methods
+
 
 class Status(enum.IntEnum):
     """Why a solver stopped. `result.status == Status.CONVERGED` works under `jit` too."""
@@ -81,6 +83,7 @@ class ConvergenceWarning(RuntimeWarning):
     """A solve outside a JAX transformation ended without success."""
 
 
+@standard_methods
 class Outcome:
     """`success` and `message`, for every kind of result."""
 

@@ -16,6 +16,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxopt_lite.engine.devices import on_cpu
 from jaxopt_lite.engine.loop import Job, Limits, Solution
+from jaxopt_lite.engine.settings import standard_modes
 from jaxopt_lite.status import RETRY, Status
 
 
@@ -31,6 +32,7 @@ def solve(job: Job, limits: Limits) -> Solution:
 
 
 @solve.def_vmap
+@standard_modes
 def _solve_many(size: int, is_batched: Any, job: Job, limits: Limits) -> tuple[Solution, Any]:
     flags, (leaves, tree) = jax.tree.leaves(is_batched), jax.tree.flatten((job, limits))
     varying = [leaf for leaf, flag in zip(leaves, flags, strict=True) if flag]

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxopt_lite.controls import Controls, solve
 from jaxopt_lite.engine.loop import Solution
+from jaxopt_lite.engine.settings import standard_modes
 from jaxopt_lite.engine.tracing import is_eager, stage
 from jaxopt_lite.fitting.covariance import require_room
 from jaxopt_lite.fitting.curve import Curve
@@ -33,6 +34,7 @@ from jaxopt_lite.solve import as_mode
 _CHEAP_TO_COPY = 4096  # values
 
 
+@standard_modes
 def curve_fit(
     f: Callable[..., Any],
     xdata: Any,

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lite.engine.control import STATIC
+from jaxopt_lite.engine.settings import standard_methods
 from jaxopt_lite.extras import import_extra
 from jaxopt_lite.fitting.nonlinearity import Evidence
 from jaxopt_lite.fitting.report import doubts, report
@@ -47,6 +48,7 @@ class Design(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(eq=False, repr=False)
+@standard_methods
 class Fit(Outcome):
     """Fitted parameters with their uncertainty, as a pytree of JAX arrays.
 

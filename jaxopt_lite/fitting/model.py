@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lite.engine.devices import full_precision
+from jaxopt_lite.engine.settings import callers_modes
 from jaxopt_lite.engine.tracing import stage
 from jaxopt_lite.fitting.stand_ins import across_gaps
 from jaxopt_lite.inputs import as_floats, join
@@ -164,7 +165,7 @@ def call_model(params: jax.Array, f: Callable[..., Any], xdata: Any, extras: Any
     )
     if type(x) is tuple and len({np.shape(predictor) for predictor in x}) == 1:
         x = (np if all(isinstance(predictor, np.ndarray) for predictor in x) else jnp).stack(x)  # as in SciPy
-    with full_precision():
+    with full_precision(), callers_modes():
         predicted = f(x, *arguments)
     if predicted is None:
         raise TypeError("f returned None. Add a return statement.")

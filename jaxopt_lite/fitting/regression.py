@@ -12,6 +12,7 @@ import numpy as np
 from jaxopt_lite.engine.control import when
 from jaxopt_lite.engine.devices import on_device
 from jaxopt_lite.engine.implicit import differentiated_as
+from jaxopt_lite.engine.settings import standard_methods, standard_modes
 from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.fitting.covariance import require_room
 from jaxopt_lite.fitting.fit import Design, Fit
@@ -41,6 +42,7 @@ _MESSAGES = {
 
 @jax.tree_util.register_dataclass
 @dataclass(eq=False, repr=False)
+@standard_methods
 class Regression(Fit):
     """A `Fit` with the rest of a regression report.
 
@@ -130,6 +132,7 @@ class LinearModel(NamedTuple):
         return matmul(jnp.asarray(x), params[self.intercept :]) + (params[0] if self.intercept else 0)
 
 
+@standard_modes
 def linear_regression(
     X: Any, y: Any, *, intercept: bool = True, weights: Any = None, nan_policy: str = "raise"
 ) -> Regression:

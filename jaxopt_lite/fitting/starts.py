@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lite.controls import Controls, progress_bar, solve_quietly
+from jaxopt_lite.controls import Controls, asks_to_stop, progress_bar, solve_quietly
 from jaxopt_lite.engine.loop import Method, Solution
 from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.fitting.parameters import Parameters
@@ -71,7 +71,7 @@ def best_start(
             if leader is None or _winner(np, *as_floats([_score(leader), _score(solution)], "scores").T):
                 best, leader = index, solution
             bar(index + 1, float(leader.cost))
-            if controls.callback is not None and controls.callback(present(leader)):
+            if controls.callback is not None and asks_to_stop(controls.callback, present(leader)):
                 break
     return starts[best]
 

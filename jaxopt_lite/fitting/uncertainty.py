@@ -11,6 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.engine.implicit import differentiated_as
+from jaxopt_lite.engine.settings import standard_modes
 from jaxopt_lite.engine.tracing import stage
 from jaxopt_lite.fitting.covariance import Errors, Factor, bounds_met, least_squares_errors, require_room, unheld
 from jaxopt_lite.fitting.fit import Design, Fit
@@ -28,6 +29,7 @@ from jaxopt_lite.solve import as_mode, call_cost, call_residuals
 from jaxopt_lite.status import Status, has_failed
 
 
+@standard_modes
 def uncertainty(
     fun: Callable[..., Any],
     result: Result,
