@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lite.bounds import as_box, require_inside
+from jaxopt_lite.bounds import as_problem, require_inside
 from jaxopt_lite.controls import Controls, solve
 from jaxopt_lite.engine.devices import full_precision
 from jaxopt_lite.engine.loop import Solution
 from jaxopt_lite.engine.settings import callers_modes, standard_modes
 from jaxopt_lite.engine.tracing import stage
-from jaxopt_lite.inputs import as_args, as_cost, as_start
+from jaxopt_lite.inputs import as_cost, as_start
 from jaxopt_lite.methods import resolve
 from jaxopt_lite.methods.bracket import Chandrupatla
 from jaxopt_lite.methods.descent import Descent
@@ -66,8 +66,8 @@ def minimize(
         >>> print(result.success, result.x.round(6))
         True [1. 1.]
     """
-    x0 = as_start(x0)
-    problem = Objective(stage(call_cost, x0, fun, *as_args(args)), x0, as_box(bounds, x0, pairs=True), as_mode(jac))
+    x0, args, box = as_problem(x0, args, bounds, pairs=True)
+    problem = Objective(stage(call_cost, x0, fun, *args), x0, box, as_mode(jac))
     method = Transformation.of(method, problem) if is_transformation(method) else resolve(method, Descent)
     return solve(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
 
@@ -108,10 +108,9 @@ def least_squares(
         >>> print(jl.least_squares(lambda p: p[0] + p[1] * x - y, [0, 0]).x)
         [0.9 1.4]
     """
-    x0 = as_start(x0)
-    box = as_box(bounds, x0, pairs=False)
+    x0, args, box = as_problem(x0, args, bounds)
     require_inside(box, x0, "x0")
-    problem = Residuals(stage(call_residuals, x0, fun, *as_args(args)), x0, box, as_mode(jac), as_loss(loss, f_scale))
+    problem = Residuals(stage(call_residuals, x0, fun, *args), x0, box, as_mode(jac), as_loss(loss, f_scale))
     method = resolve(method, TrustRegion)
     return solve(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
 
@@ -154,8 +153,8 @@ def root(
         x0, method = ends[0, ...], Chandrupatla(ends)
     elif x0 is None:
         raise ValueError("root needs a start x0 or, for one unknown, bracket=(a, b).")
-    x0 = as_start(x0)
-    problem = Equations(stage(call_residuals, x0, fun, *as_args(args)), x0, Box(), as_mode(jac), None)
+    x0, args, _ = as_problem(x0, args)
+    problem = Equations(stage(call_residuals, x0, fun, *args), x0, Box(), as_mode(jac), None)
     if bracket is not None and problem.size != 1:
         raise ValueError(f"fun gives {problem.size} equations, but a bracket serves only one. Give x0 in its place.")
     return solve(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))

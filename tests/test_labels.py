@@ -12,7 +12,6 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxopt_lite as jl
-from jaxopt_lite.bounds import as_problem
 from jaxopt_lite.fitting.parameters import as_parameters, in_order
 from jaxopt_lite.inputs import as_args, as_rows, require_aligned
 from tests.cases import LINE_PARAMS, LINE_X, LINE_Y, line
@@ -78,12 +77,16 @@ def slope(y):
         (lambda: jl.linear_regression(LINE_X, Y, weights=REVERSED), "weights has other"),
         (lambda: jl.linear_regression([SERIES] * 4, LINE_Y), "may be its rows or its columns"),
         (lambda: jl.linear_regression(LINE_X, Y).predict(Y.t, "prediction", sigma=REVERSED), "sigma has other"),
+        (lambda: fit(LINE_X, LINE_Y).predict(Y.t, "prediction", sigma=REVERSED), "sigma has other"),
         (lambda: jl.plot.fit(fit(LINE_X, LINE_Y), Y.t, REVERSED), "x has other 't' coordinates than y"),
         (lambda: jl.plot.fit(fit(LINE_X, LINE_Y), LINE_X, LINE_Y, COV.iloc[::-1]), "different orders"),
         (lambda: jl.least_squares(jnp.sin, LINE_X, bounds=(-SERIES, SERIES[::-1])), r"bounds\[1\] has other index"),
-        (lambda: as_problem(SERIES, (), (0, SERIES[::-1])), r"bounds\[1\] has other index labels than x0"),
-        (lambda: as_problem(SERIES, (SERIES[::-1],)), r"args\[0\] has other index labels than x0"),
-        (lambda: as_problem({"b": 0, "a": 0}, (), [(0, 1), (2, 3)], pairs=True), "which pair belongs to which"),
+        (
+            lambda: jl.least_squares(jnp.sin, SERIES, bounds=(0, SERIES[::-1])),
+            r"bounds\[1\] has other index labels than x0",
+        ),
+        (lambda: jl.root(jnp.subtract, SERIES, (SERIES[::-1],)), r"args\[0\] has other index labels than x0"),
+        (lambda: jl.minimize(len, {"b": 0, "a": 0}, bounds=[(0, 1), (2, 3)]), "which pair belongs to which"),
         (lambda: fit(LINE_X, LINE_Y, starts={"a": [1, 2]}), "starts has no value for b"),
     ],
 )
@@ -160,7 +163,8 @@ class Frame:
         return len(self[self.columns[0]])
 
 
-def test_a_regression_on_a_table_of_another_library():
+def test_a_table_of_another_library():
+    assert_allclose(jl.curve_fit(lambda d, a, b: line(d["x"], a, b), Frame(x=LINE_X), LINE_Y).params, LINE_PARAMS)
     found = jl.linear_regression(Frame(x=LINE_X, square=LINE_X**2), LINE_Y)
     assert_allclose(found.predict(Frame(square=[4], x=[2])), np.polyval(np.polyfit(LINE_X, LINE_Y, 2), [2]))
 

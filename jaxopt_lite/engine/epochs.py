@@ -38,7 +38,9 @@ class Batches:
     def shapes(self, size: int) -> Any:
         """The shapes and dtypes of a batch."""
         return jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape[1:]), jax.dtypes.canonicalize_dtype(leaf.dtype)),
+            lambda leaf: jax.ShapeDtypeStruct(
+                (size, *leaf.shape[1:]), jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+            ),
             self._data,
         )
 

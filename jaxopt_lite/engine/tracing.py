@@ -19,6 +19,7 @@ from jaxopt_lite.engine.assertions import find_assertions
 from jaxopt_lite.engine.control import STATIC
 from jaxopt_lite.engine.fingerprint import fingerprint
 from jaxopt_lite.engine.graph import Graph, lift
+from jaxopt_lite.engine.integers import without_wrapping
 from jaxopt_lite.engine.settings import cache, settings_key
 from jaxopt_lite.engine.untraceable import TRACER_ERRORS, explain
 
@@ -198,7 +199,7 @@ def _trace(caller: Callable[..., Any], tree: Any, leaves: Sequence[Any], traced:
 
     inputs = [leaf for leaf, abstract in zip(leaves, traced, strict=True) if abstract]
     closed, output = jax.make_jaxpr(fresh, return_shape=True)(*inputs)
-    graph, constants = lift(closed)
+    graph, constants = without_wrapping(*lift(closed))
     output, output_tree = jax.tree.flatten(output) if flat else (output, None)
     dtypes = [leaf.dtype for leaf in (*leaves[: tree.children()[0].num_leaves], *jax.tree.leaves(output))]
     dtypes = [jax.dtypes.canonicalize_dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]

@@ -16,7 +16,7 @@ from jaxopt_lite.extras import import_extra
 from jaxopt_lite.fitting.nonlinearity import Evidence
 from jaxopt_lite.fitting.report import doubts, report
 from jaxopt_lite.fitting.statistics import Statistics, from_scipy, t_quantile, tail
-from jaxopt_lite.inputs import as_floats, join
+from jaxopt_lite.inputs import as_floats, join, require_aligned
 from jaxopt_lite.problems.derivatives import jacobian_of
 from jaxopt_lite.result import History, is_readable
 from jaxopt_lite.status import Outcome, Status
@@ -179,6 +179,7 @@ class Fit(Outcome):
             raise ValueError(f'interval={interval!r} is not one of None, "confidence" and "prediction".')
         if interval == "prediction" and design.weighted and sigma is None:
             raise ValueError("The fit was weighted, so a prediction interval needs the sigma of the new measurements.")
+        require_aligned(x=x, sigma=sigma)
         x = design.model.convert(x)
         if interval is None:
             return self._for_each(lambda params, read: design.model(params, x, *read), self.params, self._read)

@@ -15,7 +15,7 @@ from jaxopt_lite.engine.devices import full_precision
 from jaxopt_lite.engine.settings import callers_modes
 from jaxopt_lite.engine.tracing import stage
 from jaxopt_lite.fitting.stand_ins import across_gaps
-from jaxopt_lite.inputs import as_floats, join
+from jaxopt_lite.inputs import as_floats, has_columns, join, named_columns
 
 
 class _Signature(NamedTuple):
@@ -62,22 +62,6 @@ def _wrong_count(count: int, names: tuple[str, ...]) -> ValueError:
 def default_values(f: Callable[..., Any]) -> dict[str, Any]:
     """The numbers that the signature gives as defaults."""
     return {p.name: p.default for p in inspect.signature(f).parameters.values() if isinstance(p.default, int | float)}
-
-
-def has_columns(data: Any) -> bool:
-    return isinstance(data, Mapping) or hasattr(data, "columns")
-
-
-def named_columns(table: Any, labels: tuple[Hashable, ...] | None) -> dict[Hashable, Any]:
-    """These columns, or all, of a DataFrame, a dict or a labelled row."""
-    present = list(table.keys())
-    if len(set(present)) < len(present):
-        raise ValueError(
-            f"The table has two columns named {max(present, key=present.count)!r}. Rename one, or drop it."
-        )
-    if missing := [repr(label) for label in labels or () if label not in present]:
-        raise ValueError(f"x lacks the column {join(missing)}. It has {join(list(map(repr, present)) or ['none'])}.")
-    return {label: table[label] for label in (present if labels is None else labels)}
 
 
 def map_predictors(read: Callable[[Any, str], Any], xdata: Any, labels: tuple[Hashable, ...] | None = None) -> Any:

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -66,3 +67,19 @@ def test_integers_that_32_bit_mode_would_cut_are_refused():
         for call in lambda: as_args((LARGE,)), lambda: jl.batch(jnp.sin, LARGE), lambda: jl.shard(LARGE):
             with pytest.raises(ValueError, match="integers beyond 32 bits"):
                 call()
+
+
+@pytest.mark.parametrize("n", [LARGE, LARGE.tolist(), jnp.asarray(LARGE)], ids=["NumPy", "list", "JAX"])
+def test_args_beyond_32_bits_may_be_squared(n):
+    result = jl.least_squares(lambda a, n, y: a * n**2 - y, 1, (n, 3 * LARGE.astype(float) ** 2))
+    assert_allclose(result.x, 3)
+
+
+def test_data_may_be_cubed_beside_labels_seeds_and_keys():
+    def loss(w, rows):
+        n, label, seed, key = (field[0] for field in rows)
+        return w[label] * (n**3 / 1e18 + jax.random.uniform(jax.random.key(seed)) - jax.random.uniform(key))
+
+    data = np.array([3 * 10**6], np.int32), np.array([1]), np.array([2**40]), jax.random.key(2**40)[None]
+    result = jl.minimize_stochastic(loss, np.zeros(2, np.float32), data, method=optax.sgd(1.0))
+    assert_allclose(result.x, [0, -27], rtol=1e-6)
