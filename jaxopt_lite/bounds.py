@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lite.inputs import as_args, as_floats, as_start, is_traced, join, locate, require_same_order
+from jaxopt_lite.inputs import as_args, as_floats, as_start, is_traced, locate, require_same_order
 from jaxopt_lite.problems.box import Box
+from jaxopt_lite.table import join
 
 
 class Bounds(NamedTuple):

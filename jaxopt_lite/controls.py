@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxopt_lite.engine.driver import run_in_slices, run_whole
 from jaxopt_lite.engine.loop import Job, Method, Solution
-from jaxopt_lite.engine.settings import callers_modes, standard_modes
+from jaxopt_lite.engine.settings import callers_modes
 from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.extras import import_extra
 from jaxopt_lite.inputs import as_count, as_tolerance
@@ -20,9 +20,9 @@ from jaxopt_lite.layout import require_same_layout
 from jaxopt_lite.problems.derivatives import MODES
 from jaxopt_lite.problems.problem import Problem
 from jaxopt_lite.problems.sensitivity import solution_change
-from jaxopt_lite.status import ConvergenceWarning, Status
+from jaxopt_lite.status import MOST_BLAMED, ConvergenceWarning, Counts, Outcome, Status
 
-Presented = TypeVar("Presented")
+Presented = TypeVar("Presented", bound=Outcome)
 
 _HISTORY_BYTES = 2**30
 
@@ -35,7 +35,6 @@ class Controls(NamedTuple):
     callback: Callable[[Any], Any] | None
 
 
-@standard_modes
 def solve(problem: Problem, method: Method, present: Callable[[Solution], Presented], controls: Controls) -> Presented:
     """Run a method on a problem. `present` turns a solution into what the user gets."""
     job, tol, maxiter = _job(problem, method, controls)
@@ -55,14 +54,18 @@ def solve(problem: Problem, method: Method, present: Callable[[Solution], Presen
                 return callback is not None and asks_to_stop(callback, present(_trimmed(solution)))
 
             solution, status = run_in_slices(job, tol, maxiter, observe, each_iteration=callback is not None)
-    if status == Status.NONFINITE and problem.function.structure.assertions:
-        jax.block_until_ready(problem.cost(problem.start))  # the user chose this point, so its assertions may raise
+    if status == Status.NONFINITE:
+        if problem.function.structure.assertions:
+            jax.block_until_ready(problem.cost(problem.start))  # the user chose this point, so its assertions may raise
+        solution = solution._replace(
+            blame=Counts([*problem.nonfinite_rows()[:MOST_BLAMED].tolist(), *[-1] * MOST_BLAMED][:MOST_BLAMED])
+        )
+    outcome = present(_trimmed(solution))
     if status > Status.COMPLETED and status != Status.STOPPED:
-        warn(Status(status).message)
-    return present(_trimmed(solution))
+        warn(outcome.message)
+    return outcome
 
 
-@standard_modes
 def solve_quietly(problem: Problem, method: Method, controls: Controls) -> Solution:
     """With `tol` and `maxiter` alone, and no warning."""
     job, tol, maxiter = _job(problem, method, controls._replace(history=False))

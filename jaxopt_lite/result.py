@@ -47,6 +47,16 @@ class Result(Outcome):
     history: History | None = None
     state: Any = None
     _bounds: tuple[Any, Any] | None = None  # the lower and upper limits of the flattened `x`, for `uncertainty`
+    _blame: jax.Array | None
+
+    def _describe(self, indices: list[int]) -> list[str]:
+        leaves, found = jax.tree.leaves_with_path(self.x), []
+        starts = np.cumsum([0, *(leaf.size for _, leaf in leaves)])
+        for index in indices:
+            path, leaf = leaves[which := int(np.searchsorted(starts, index, "right")) - 1]
+            place = tuple(map(int, np.unravel_index(index - starts[which], leaf.shape)))
+            found.append(f"{_name(path, place)} = {np.asarray(leaf)[place]:.8g}")
+        return found
 
     def __repr__(self) -> str:
         return str(self._report()) if is_readable(self) else f"Result(x={self.x!r}, status={self.status!r})"
@@ -65,7 +75,7 @@ class Result(Outcome):
             table = [["parameter", "value", ""], *([*row, ""] for row in zip(names_of(self.x), values, strict=True))]
         counts = f"iterations: {int(self.nit):,}", f"evaluations: {int(self.nfev):,}"
         status = Status(int(self.status))
-        return Summary.of(table, [f"cost: {float(self.cost):.8g}", *counts, f"status: {status.name}", status.message])
+        return Summary.of(table, [f"cost: {float(self.cost):.8g}", *counts, f"status: {status.name}", self.message])
 
 
 def is_readable(outcome: Any) -> bool:
@@ -85,7 +95,11 @@ def is_readable(outcome: Any) -> bool:
 def names_of(x: Any) -> list[str]:
     """A name for each number of a pytree."""
     leaves = jax.tree.leaves_with_path(x)
-    return [f"{_stem(path)}{list(index) or ''}" for path, leaf in leaves for index in np.ndindex(leaf.shape)]
+    return [_name(path, index) for path, leaf in leaves for index in np.ndindex(leaf.shape)]
+
+
+def _name(path: Any, index: tuple[int, ...]) -> str:
+    return f"{_stem(path)}{list(index) or ''}"
 
 
 def _stem(path: Any) -> str:

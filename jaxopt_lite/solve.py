@@ -136,7 +136,8 @@ def root(
         fun: The equations, written with `jax.numpy`: a number, an array or any pytree.
         method: `"newton"`, or `"lm"` or `"gauss-newton"`, which also take more or fewer equations than unknowns.
         bracket: For one unknown, in place of `x0` and `method`: two points at which `fun` has opposite signs. The
-            search then needs no derivative, stays between them, and always finds the sign change.
+            search then needs no derivative, stays between them, and always finds the sign change. A jump or a pole
+            there is a failure, with its place in `x`.
 
     The other arguments are those of `minimize`.
 
@@ -166,7 +167,7 @@ def as_mode(jac: Any) -> Any:
 
 
 def _result(box: Box, solution: Solution) -> Result:
-    return Result(*solution, None, tuple(box) if box.bounded else None)
+    return Result(*solution[:-1], None, tuple(box) if box.bounded else None, solution.blame)
 
 
 def call_cost(x: Any, fun: Callable[..., Any], *args: Any) -> jax.Array:

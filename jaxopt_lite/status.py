@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxopt_lite.engine.settings import standard_methods
+from jaxopt_lite.table import join
 
 
 class Status(enum.IntEnum):
@@ -50,7 +51,7 @@ _MESSAGES = {
         "the function is finite."
     ),
     Status.DIVERGED: (
-        "The iterates run off to infinity. The problem may have no finite solution: add bounds, or try "
+        "The iterates run off to infinity: no finite minimum exists along their way. Add bounds or a penalty, or try "
         "another start. With a fixed learning rate, lower it."
     ),
     Status.SADDLE: "The gradient vanishes, but at a saddle point or a maximum. Try another start.",
@@ -59,7 +60,7 @@ _MESSAGES = {
         "solution. Start closer, where every parameter has an effect."
     ),
     Status.NO_ROOT: (
-        "The search ended where the function is not zero: at a local minimum of its size, or at a pole. There may "
+        "The search ended where the function is not zero: at a local minimum of its size, a jump or a pole. There may "
         "be no root. Try another start or, for one unknown, a bracket."
     ),
     Status.NO_SIGN_CHANGE: "The function has the same sign at both ends of the bracket. Move or widen the bracket.",
@@ -67,6 +68,17 @@ _MESSAGES = {
     Status.SKIPPED: "Left out by `where`.",
     Status.RUNNING: "Still running.",
 }
+
+
+# Each names what a method has blamed for a status.
+_DETAILS = {
+    Status.STALLED: "The doubt is about {}.",
+    Status.NONFINITE: "The fault is at {}.",
+    Status.DIVERGED: "The cost does not rise again along {}.",
+    Status.PLATEAU: "It does not respond to {}.",
+    Status.NO_ROOT: "It jumps across zero at {}.",
+}
+MOST_BLAMED = 6
 
 
 def has_failed(status: Any) -> Any:
@@ -83,18 +95,72 @@ class ConvergenceWarning(RuntimeWarning):
     """A solve outside a JAX transformation ended without success."""
 
 
+class Count(int):
+    """An integer that the host has read, and that an `Outcome` turns into a JAX array when it is asked for."""
+
+
+class Counts(tuple[int, ...]):
+    """The same for several."""
+
+
+class _OnDemand:
+    """A field that may hold a `Count`. Returning each from the compiled call would add 4 % to a small fit."""
+
+    def __init__(self, *default: Any) -> None:
+        self._default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, outcome: Any, value: Any) -> None:
+        outcome.__dict__[self._name] = value
+
+    def __get__(self, outcome: Any, owner: type) -> Any:
+        if outcome is None:  # a dataclass asks for the default
+            if not self._default:
+                raise AttributeError(self._name)
+            return self._default[0]
+        value = outcome.__dict__[self._name]
+        if isinstance(value, Count | Counts):
+            value = outcome.__dict__[self._name] = _to_device(np.array(value, np.int32))
+        return value
+
+
+def _to_device(value: Any) -> jax.Array:
+    with jax.core.eval_context(), jax.transfer_guard("allow"):
+        return jax.device_put(value)
+
+
 @standard_methods
 class Outcome:
     """`success` and `message`, for every kind of result."""
 
-    status: jax.Array
+    status: Any = _OnDemand()
+    nit: Any = _OnDemand()
+    nfev: Any = _OnDemand()
+    _blame: Any = _OnDemand(None)  # the indices of the parameters or the rows at fault, padded with -1
 
     @property
     def success(self) -> jax.Array:
         """Whether this is a local solution, or the finite end of a run of set length."""
-        return self.status <= Status.COMPLETED
+        status = self.__dict__["status"]
+        return _to_device(np.bool_(status <= Status.COMPLETED)) if type(status) is Count else status <= Status.COMPLETED
 
     @property
     def message(self) -> Any:
         """What `status` means and what to try: a string, or an array of them for a batch."""
-        return np.array([status.message for status in Status], object)[np.asarray(self.status)]
+        message = np.array([status.message for status in Status], object)[np.asarray(self.status)]
+        if self.status.ndim or self._blame is None or (status := Status(int(self.status))) not in _DETAILS:
+            return message
+        if not (indices := [index for index in np.asarray(self._blame).tolist() if index >= 0]):
+            return message
+        if status == Status.NONFINITE:
+            culprits = f"row{'s' * (len(indices) > 1)} {join(list(map(str, indices)), MOST_BLAMED - 1)}"
+        else:
+            culprits = join(self._describe(indices), MOST_BLAMED - 1)
+        what, _, advice = message.partition(". ")
+        return f"{what}. {_DETAILS[status].format(culprits)} {advice}"
+
+    def _describe(self, indices: list[int]) -> list[str]:
+        """Some of the parameters that were solved for, as 'name = value'."""
+        raise NotImplementedError

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_lite.checks.set_length import OVERSHOOT
 from jaxopt_lite.controls import asks_to_stop, progress_bar, require_history_room, warn
 from jaxopt_lite.engine.epochs import Batches
 from jaxopt_lite.engine.settings import standard_modes
@@ -19,10 +20,7 @@ from jaxopt_lite.methods import GradientDescent
 from jaxopt_lite.methods.batch_step import BatchSlope, BatchStep, Training
 from jaxopt_lite.methods.transformation import as_plain, is_transformation
 from jaxopt_lite.result import History, Result
-from jaxopt_lite.status import Status
-
-# A quadratic loss rises this many times more than its slope foretells at 21 times the distance to its minimum.
-_OVERSHOOT = 10
+from jaxopt_lite.status import Count, Status
 
 
 @standard_modes
@@ -100,7 +98,7 @@ def minimize_stochastic(
         if cost <= mean(jax.tree.map(lambda leaf: leaf / 2, start)) < math.inf:
             return False
         way = jax.tree.map(jnp.subtract, x, start)
-        return rise > _OVERSHOOT * mean(start, {size: BatchSlope(step.loss, way) for size, step in steps.items()})
+        return rise > OVERSHOOT * mean(start, {size: BatchSlope(step.loss, way) for size, step in steps.items()})
 
     path = None
     if history:
@@ -108,17 +106,8 @@ def minimize_stochastic(
 
     def result(cost: float, status: Status, record: History | None = None) -> Result:
         value = np.array(cost, steps[batches.batch_size].loss.output.dtype)
-        fields = (
-            x,
-            value,
-            value,
-            np.int32(status),
-            np.int32(epoch),
-            training.steps,
-            record,
-            training._replace(start=start),
-        )
-        return Result(*jax.device_put(fields, may_alias=False))  # each array its own, so that the caller may donate it
+        own, counts = _copied((x, training._replace(start=start))), map(Count, (status, epoch, training.steps))
+        return Result(own[0], *jax.device_put((value, value.copy())), *counts, jax.device_put(record), own[1])
 
     status, first, lowest = Status.COMPLETED, (x, training), (math.inf, x, training)
     with progress_bar(epochs, progress, "epoch") as bar:
@@ -143,6 +132,12 @@ def minimize_stochastic(
         status = Status.DIVERGED if math.isfinite(cost) else Status.NONFINITE
         warn(status.message)
     return result(cost, status, History(*jax.tree.map(lambda *rows: np.concatenate(rows), *path)) if path else None)
+
+
+@jax.jit
+def _copied(tree: Any) -> Any:
+    """Each array in a buffer of its own, so that the caller may donate it."""
+    return jax.tree.map(jnp.copy, tree)
 
 
 def _on_wide_rows(fun: Callable[..., Any], bits: int) -> Callable[..., Any]:

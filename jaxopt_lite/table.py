@@ -39,6 +39,12 @@ class Summary(str):
         return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{notes}</p></div>'
 
 
+def join(words: list[str], most: int | None = None) -> str:
+    """'a, b and c', or 'a, b and others' if there are more than `most`."""
+    words = words if most is None or len(words) <= most else [*words[:most], "others"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
 def _printable(text: str) -> str:
     """With line breaks and terminal controls spelled out."""
     return "".join(repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf", "Zl", "Zp") else c for c in text)

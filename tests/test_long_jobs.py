@@ -56,7 +56,7 @@ def test_a_callback_gets_the_best_fit_after_each_start(enough, calls, capsys):
         seen.append(bool(fit.success))
         return fit.rss < enough
 
-    fit = jl.curve_fit(peak, X, peak(X, 2, 0.5, 1), [1, 100, 1], starts=starts, callback=watch, progress=True)
+    fit = jl.curve_fit(peak, X, peak(X, 2, 0.5, 1), [1, 100, 0], starts=starts, callback=watch, progress=True)
     assert seen == [False, True, True, True][:calls]
     assert fit.status == jl.Status.CONVERGED
     assert_allclose(fit.params, [2, 0.5, 1])

@@ -1,6 +1,7 @@
 """The platform, and arrays whose rows are spread over several devices."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,7 @@ def beside(data: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+@functools.cache
 def has_accelerator() -> bool:
     return jax.default_backend() != "cpu" or len(backends()) > 1
 

@@ -21,9 +21,10 @@ from jaxopt_lite.engine.loop import Job, Limits, Loop, Solution
 from jaxopt_lite.engine.pacing import SLICE_SECONDS, steps_per_slice
 from jaxopt_lite.engine.packing import Packing
 from jaxopt_lite.engine.settings import cache
-from jaxopt_lite.status import ON_KINK, RETRY, Status
+from jaxopt_lite.status import MOST_BLAMED, ON_KINK, RETRY, Count, Counts, Status
 
 _FIRST_SLICE = 256  # iterations at most: new data may make them slower than they were last time
+_COUNTS = 3 + MOST_BLAMED
 _RUNNING = int(Status.RUNNING)
 
 # Sees the solution after each slice; a true return value stops the run.
@@ -32,7 +33,7 @@ Observer = Callable[[Solution], Any]
 
 def run_whole(job: Job, tol: Any, maxiter: Any, solution_change: Callable[..., jax.Array]) -> Solution:
     """Solve a job as one traceable computation, with derivatives as `differentiable` gives them."""
-    leaves, tree = jax.tree.flatten(job)
+    leaves, tree = jax.tree.flatten(job.whole())
     return _solver(tree, on_cpu()).whole(leaves, tol, maxiter, solution_change)
 
 
@@ -49,14 +50,17 @@ def run_in_slices(
         while status == _RUNNING:
             controls = _controls(tol, maxiter, min(nit + (1 if each_iteration else steps), maxiter), fresh)
             started = time.perf_counter()
-            carry, *fields = solver.slice(leaves, *carry, earlier, controls)
-            status, done = map(int, np.asarray(carry[0][0])[:2].tolist())
-            seconds = agreed(time.perf_counter() - started, carry[0][0])
-            if status in (_RUNNING, RETRY) or seconds > SLICE_SECONDS:
-                steps = solver.pace = steps_per_slice(done - nit, seconds)
-            solution, nit = Solution(*fields), done
+            carry, x, details, cost, history = solver.slice(leaves, *carry, earlier, *controls)
+            status, done, nfev, *blame = map(int, np.asarray(carry[0][0])[:_COUNTS].tolist())
+            seconds = time.perf_counter() - started
+            if status in (_RUNNING, RETRY) or seconds > SLICE_SECONDS or solver.is_shared:
+                steps = solver.pace = steps_per_slice(done - nit, agreed(seconds, carry[0][0]))
+            solution, nit = (
+                Solution(x, details, cost, Count(status), Count(done), Count(nfev), history, Counts(blame)),
+                done,
+            )
             if observer is not None and status != RETRY and observer(solution) and status == _RUNNING:
-                return solution._replace(status=jax.device_put(np.int32(Status.STOPPED))), Status.STOPPED
+                return solution._replace(status=Count(Status.STOPPED)), Status.STOPPED
             fresh = False
         careful = job.careful() if status == RETRY else None
         if careful is None:
@@ -65,15 +69,9 @@ def run_in_slices(
 
 
 @cache(64)
-def _controls(tol: float, maxiter: int, pause: int, fresh: bool) -> jax.Array:
-    """As one array on the device, where passing them costs a fifth of what a NumPy scalar does."""
-    return jax.device_put(np.array([np.float32(tol).view(np.int32), maxiter, pause, True, fresh], np.int32))
-
-
-def _limits(controls: jax.Array) -> tuple[Limits, jax.Array]:
-    """The inverse of `_controls`. The last is whether the slice is the first."""
-    tol, maxiter, pause, true, fresh = controls
-    return Limits(lax.bitcast_convert_type(tol, np.float32), maxiter, pause, true == 1), fresh == 1
+def _controls(tol: float, maxiter: int, pause: int, fresh: bool) -> tuple[jax.Array, ...]:
+    """On the device, where passing them costs a fifth of what a NumPy scalar does."""
+    return jax.device_put((np.float32(tol), np.int32(maxiter), np.int32(pause), np.True_, np.bool_(fresh)))
 
 
 def _never_run(shapes: Any) -> Any:
@@ -96,6 +94,7 @@ class _Solver:
     boundary: Packing
 
     def __init__(self, tree: Any, cpu: bool) -> None:
+        self.is_shared = jax.process_count() > 1  # and so must be paced alike in all
         self.pace = 1  # iterations that fill a slice, as last measured
 
         def whole(leaves: list[Any], tol: Any, maxiter: Any, solution_change: Callable[..., jax.Array]) -> Solution:
@@ -108,8 +107,8 @@ class _Solver:
         def begin(leaves: list[Any], earlier: Loop | None, limits: Limits) -> Loop:
             return tree.unflatten(leaves).begin(limits, earlier)
 
-        def run_slice(leaves: list[Any], small: Any, large: Any, earlier: Loop | None, controls: jax.Array) -> Any:
-            job, packing, (limits, fresh) = tree.unflatten(leaves), self.packing, _limits(controls)
+        def run_slice(leaves: list[Any], small: Any, large: Any, earlier: Loop | None, *controls: jax.Array) -> Any:
+            job, packing, limits, fresh = tree.unflatten(leaves), self.packing, Limits(*controls[:4]), controls[4]
             carry = small + large
             carry = lax.cond(
                 fresh, lambda: packing.pack(self.begin(leaves, earlier, limits)), lambda: self.boundary.unpack(carry)[1]
@@ -117,10 +116,11 @@ class _Solver:
             carry = job.advance(carry, limits, packing)
 
             def finish() -> Any:
-                solution = job.finish(limits, packing.unpack(carry))
-                status = jnp.where(solution.status == ON_KINK, jnp.int32(Status.CONVERGED), solution.status)
-                small = self.boundary.pack((jnp.stack([status, solution.nit]), carry))[: self.boundary.small]
-                return small, *solution._replace(status=status)
+                x, details, cost, status, nit, nfev, history, blame = job.finish(limits, packing.unpack(carry))
+                counts = jnp.hstack(
+                    [jnp.where(status == ON_KINK, jnp.int32(Status.CONVERGED), status), nit, nfev, blame]
+                )
+                return self.boundary.pack((counts, carry))[: self.boundary.small], x, details, cost, history
 
             small, *solution = apart(limits.opaque, finish, _never_run)
             return (small, carry[packing.small :]), *solution
@@ -133,9 +133,9 @@ class _Solver:
     def blank(self, leaves: list[Any], earlier: Loop | None) -> tuple[list[Any], list[Any]]:
         """A loop state for the first slice to overwrite."""
         if not hasattr(self, "boundary"):
-            limits, _ = jax.eval_shape(_limits, _controls(0, 0, 0, True))
+            limits = Limits(*_controls(0, 0, 0, True)[:4])
             self.packing = Packing(self.begin.eval_shape(leaves, earlier, limits))
-            self.boundary = Packing((np.zeros(2, np.int32), self.packing.buffers), fused=False)
+            self.boundary = Packing((np.zeros(_COUNTS, np.int32), self.packing.buffers), fused=False)
         return self.boundary.blank()
 
 

@@ -33,7 +33,11 @@ def differentiable(problem: Problem, solution: Solution, solution_change: Callab
             return _jvp(lambda leaves: function(rebuilt(leaves)), leaves, tangents[1])[1]
 
         change = solution_change(jax.tree.unflatten(tree, leaves), x, vary)
-        return change * jnp.where((status <= Status.COMPLETED) & (status != ON_KINK), 1, jnp.nan).astype(x.dtype)
+        # NaN must reach every tangent: on a kink, the change may be a zero that depends on none.
+        tangents = [t for t in jax.tree.leaves(tangents[1]) if not isinstance(t, SymbolicZero)]
+        moved = sum(jnp.sum(t.real) for t in tangents if jnp.issubdtype(t.dtype, jnp.inexact))
+        is_smooth = (status <= Status.COMPLETED) & (status != ON_KINK)
+        return (change + jnp.where(is_smooth, 0, jnp.nan) * jnp.where(is_smooth, 0, moved)).astype(x.dtype)
 
     def recompute(inputs: Any) -> Any:
         x, leaves = inputs

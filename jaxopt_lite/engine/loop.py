@@ -11,7 +11,7 @@ from jax import lax
 from jaxopt_lite.engine.control import STATIC, apart, select, when
 from jaxopt_lite.engine.packing import Packing
 from jaxopt_lite.result import History
-from jaxopt_lite.status import RETRY, REVIEW, Status, has_failed
+from jaxopt_lite.status import MOST_BLAMED, RETRY, REVIEW, Status, has_failed
 
 
 class Report(NamedTuple):
@@ -74,6 +74,10 @@ class Method(ABC):
         """The point, cost and status to return."""
         return state.x, state.cost, status
 
+    def blame(self, problem: Any, state: Any, status: jax.Array) -> jax.Array | None:
+        """A mask of the parameters that are at fault for the status, if the method can tell."""
+        return None
+
 
 class Loop(NamedTuple):
     state: Any
@@ -89,10 +93,11 @@ class Solution(NamedTuple):
     x: Any
     details: Any
     cost: jax.Array
-    status: jax.Array
-    nit: jax.Array
-    nfev: jax.Array
+    status: Any  # outside a transformation, this and the next two are each a `Count`
+    nit: Any
+    nfev: Any
     history: History | None
+    blame: Any  # as in `Outcome`
 
 
 class Limits(NamedTuple):
@@ -114,6 +119,10 @@ class Job:
     def careful(self) -> "Job | None":
         problem, method = self.problem.careful(), self.method.careful()
         return None if problem is None or method is None else Job(problem, method, self.history)
+
+    def whole(self) -> "Job":
+        """What to compile where nothing can wait. A method that reviews takes the same steps in both forms."""
+        return (self.careful() or self) if self.method.review else self
 
     def solve(self, limits: Limits, earlier: Loop | None = None) -> Solution:
         """The whole solve as one computation."""
@@ -166,7 +175,10 @@ class Job:
             due = packing.unpack(carry).status == REVIEW
             return when(due, lambda carry: packing.pack(self._review(packing.unpack(carry), limits)), carry)
 
-        return steps(carry) if self.method.review is None else lax.while_loop(going, steps_and_review, carry)
+        def going_or_due(carry: Any) -> jax.Array:
+            return going(carry) | (packing.unpack(carry).status == REVIEW)
+
+        return steps(carry) if self.method.review is None else lax.while_loop(going_or_due, steps_and_review, carry)
 
     def step_if_running(self, limits: Limits, loop: Loop) -> Loop:
         """One iteration, for a lane of a batch."""
@@ -191,7 +203,17 @@ class Job:
         if history is not None:
             history = History(jax.vmap(self.problem.unravel)(history.x), history.cost)
         details = self.problem.describe(x, state, has_failed(status))
-        return Solution(self.problem.unravel(x), details, cost, jnp.int32(status), loop.nit, loop.nfev, history)
+        blame = _first_indices(self.method.blame(self.problem, state, status))
+        return Solution(self.problem.unravel(x), details, cost, jnp.int32(status), loop.nit, loop.nfev, history, blame)
+
+
+def _first_indices(mask: jax.Array | None) -> jax.Array:
+    if mask is None:
+        return jnp.full(MOST_BLAMED, -1, jnp.int32)
+    ranks = jnp.where(mask, jnp.cumsum(mask, dtype=jnp.int32), 0)
+    return jnp.max(
+        jnp.where(ranks == 1 + jnp.arange(MOST_BLAMED)[:, None], jnp.arange(mask.size, dtype=jnp.int32), -1), axis=1
+    )
 
 
 def _record(loop: Loop, state: Any, report: Report, nit: jax.Array, limits: Limits) -> Loop:

@@ -130,14 +130,14 @@ def curve_fit(
 
 
 def _fit(design: Design, values: Any, evidence: Evidence, solution: Solution) -> Fit:
-    params, (cov, statistics, bounds_met), _, status, nit, nfev, history = solution
+    params, (cov, statistics, bounds_met), _, status, nit, nfev, history, blame = solution
     if values is not None:
         params, cov = _with_fixed(values, params, cov, design.free)
         if history is not None:
             rows = jnp.broadcast_to(values, (len(history.x), len(values)))
             history = history._replace(x=rows.at[:, np.array(design.free)].set(history.x))
-    read = design.model.f.tracers
-    return Fit(params, cov, status, nit, nfev, history, bounds_met, statistics, design, _read=read, _evidence=evidence)
+    kept = {"_read": design.model.f.tracers, "_evidence": evidence, "_blame": blame}
+    return Fit(params, cov, status, nit, nfev, history, bounds_met, statistics, design, **kept)
 
 
 @functools.partial(jax.jit, static_argnums=3)

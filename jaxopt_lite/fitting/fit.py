@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +16,11 @@ from jaxopt_lite.extras import import_extra
 from jaxopt_lite.fitting.nonlinearity import Evidence
 from jaxopt_lite.fitting.report import doubts, report
 from jaxopt_lite.fitting.statistics import Statistics, from_scipy, t_quantile, tail
-from jaxopt_lite.inputs import as_floats, join, require_aligned
+from jaxopt_lite.inputs import as_floats, require_aligned
 from jaxopt_lite.problems.derivatives import jacobian_of
 from jaxopt_lite.result import History, is_readable
-from jaxopt_lite.status import Outcome, Status
-from jaxopt_lite.table import Summary
+from jaxopt_lite.status import Count, Outcome, Status
+from jaxopt_lite.table import Summary, join
 
 
 class Estimate(NamedTuple):
@@ -76,6 +76,8 @@ class Fit(Outcome):
     _design: Design = field(metadata=STATIC)
     _read: Sequence[Any] = field(default=(), kw_only=True)  # traced values that the model read
     _evidence: Any = field(default=None, kw_only=True)  # for `barely_determined`, or the flags themselves
+    _: KW_ONLY
+    _blame: jax.Array | None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -259,12 +261,9 @@ class Fit(Outcome):
         return self.params[..., self.names.index(name)]
 
     def __iter__(self) -> Iterator[jax.Array]:
-        status = self.status
-        if (
-            not isinstance(status, jax.core.Tracer)
-            and status.ndim == 0
-            and np.asarray(status).item() > Status.COMPLETED
-        ):
+        status = self.__dict__["status"]  # which spares a `Count` its trip to the device
+        is_single = type(status) is Count or (not isinstance(status, jax.core.Tracer) and status.ndim == 0)
+        if is_single and int(status) > Status.COMPLETED:
             raise RuntimeError(f"The fit failed. {self.message}")
         return iter((self.params, self.cov))
 
@@ -280,6 +279,9 @@ class Fit(Outcome):
 
     def _repr_html_(self) -> str | None:
         return self.summary()._repr_html_() if is_readable(self) else None
+
+    def _describe(self, indices: list[int]) -> list[str]:
+        return [f"{self.names[i]} = {np.asarray(self.params)[i]:.8g}" for i in self._free[indices]]
 
     @property
     def _free(self) -> np.ndarray:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lite.inputs import all_finite, as_array, as_floats, is_traced, locate, require_resolved
+from jaxopt_lite.inputs.arrays import is_ready
 
 
 def omits(nan_policy: Any) -> bool:
@@ -16,6 +17,8 @@ def omits(nan_policy: Any) -> bool:
 
 def with_gaps(value: Any, name: str, omit: bool, may_be_infinite: bool = False) -> tuple[Any, Any]:
     """Like `numbers_with_gaps`, as floats."""
+    if is_ready(value) and value.size and all_finite(value):
+        return value, None
     array, gaps = numbers_with_gaps(value, name, omit, may_be_infinite)
     if array.dtype.kind in "iu":
         require_resolved(array, name)

@@ -15,7 +15,8 @@ from jaxopt_lite.engine.devices import full_precision
 from jaxopt_lite.engine.settings import callers_modes
 from jaxopt_lite.engine.tracing import stage
 from jaxopt_lite.fitting.stand_ins import across_gaps
-from jaxopt_lite.inputs import as_floats, has_columns, join, named_columns
+from jaxopt_lite.inputs import as_floats, has_columns, named_columns
+from jaxopt_lite.table import join
 
 
 class _Signature(NamedTuple):

@@ -15,11 +15,11 @@ from jaxopt_lite.inputs import (
     as_start,
     has_columns,
     is_traced,
-    join,
     named_columns,
     require_same_order,
 )
 from jaxopt_lite.problems.box import Box
+from jaxopt_lite.table import join
 
 
 class Parameters(NamedTuple):

@@ -25,7 +25,6 @@ from jaxopt_lite.inputs import (
     as_pandas,
     has_columns,
     is_traced,
-    join,
     named_columns,
     remainder,
     require_aligned,
@@ -33,6 +32,7 @@ from jaxopt_lite.inputs import (
 )
 from jaxopt_lite.problems.linear_algebra import matmul
 from jaxopt_lite.status import Status
+from jaxopt_lite.table import join
 
 _MESSAGES = {
     Status.CONVERGED: "Solved by linear least squares.",

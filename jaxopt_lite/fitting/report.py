@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxopt_lite.inputs import join
 from jaxopt_lite.result import batch_notes
-from jaxopt_lite.table import Summary
+from jaxopt_lite.table import Summary, join
 
 _STRONG_CORRELATION = 0.9
 _MOST_CORRELATIONS = 10

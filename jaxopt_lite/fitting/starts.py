@@ -12,9 +12,10 @@ from jaxopt_lite.controls import Controls, asks_to_stop, progress_bar, solve_qui
 from jaxopt_lite.engine.loop import Method, Solution
 from jaxopt_lite.engine.tracing import is_eager
 from jaxopt_lite.fitting.parameters import Parameters
-from jaxopt_lite.inputs import as_count, as_floats, as_start, is_traced, join
+from jaxopt_lite.inputs import as_count, as_floats, as_start, is_traced
 from jaxopt_lite.problems.problem import Problem
 from jaxopt_lite.status import Status
+from jaxopt_lite.table import join
 
 _MOST_STARTS = 2**20
 

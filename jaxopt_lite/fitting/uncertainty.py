@@ -86,7 +86,19 @@ def uncertainty(
     design = Design(layout.names, tuple(range(layout.size)), None, noise, False, known_scale, layout)
     like = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), x)
     evidence = Evidence(problem.function, like, box, mode, (), noise)
-    return Fit(params, cov, status, result.nit, result.nfev, None, met, statistics, design, _evidence=evidence)
+    return Fit(
+        params,
+        cov,
+        status,
+        result.nit,
+        result.nfev,
+        None,
+        met,
+        statistics,
+        design,
+        _evidence=evidence,
+        _blame=result._blame,
+    )
 
 
 @partial(jax.jit, static_argnums=3)

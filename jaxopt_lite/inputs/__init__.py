@@ -10,7 +10,7 @@ from jaxopt_lite.inputs.arrays import (
     require_resolved,
     widened,
 )
-from jaxopt_lite.inputs.faults import all_finite, join, locate, require_finite, require_none
+from jaxopt_lite.inputs.faults import all_finite, locate, require_finite, require_none
 from jaxopt_lite.inputs.labels import (
     as_pandas,
     has_columns,
@@ -37,7 +37,6 @@ __all__ = [
     "has_columns",
     "is_key",
     "is_traced",
-    "join",
     "locate",
     "named_columns",
     "remainder",

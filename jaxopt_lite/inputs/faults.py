@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxopt_lite.engine.devices import on_cpu
 from jaxopt_lite.inputs.arrays import is_traced
+from jaxopt_lite.table import join
 
 
 def all_finite(array: Any) -> bool:
@@ -48,8 +49,3 @@ def locate(bad: np.ndarray, noun: str = "row") -> str:
     places += [f"{len(found) - 5} more"] if len(found) > 5 else []
     noun = (noun if bad.ndim == 1 else "position") + ("s" if len(found) > 1 else "")
     return f" at {noun} {join(places)}"
-
-
-def join(words: list[str]) -> str:
-    """'a, b and c'."""
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

@@ -8,12 +8,15 @@ import jax
 import numpy as np
 
 from jaxopt_lite.inputs.arrays import FLOATS, as_array, as_floats, is_ready, require_integer_room, widened
-from jaxopt_lite.inputs.faults import join, require_finite
+from jaxopt_lite.inputs.faults import all_finite, require_finite
 from jaxopt_lite.inputs.labels import has_columns, require_aligned
+from jaxopt_lite.table import join
 
 
 def as_start(x0: Any, name: str = "x0") -> Any:
     """A pytree of finite float32 or float64 arrays. A list or tuple of numbers is one array."""
+    if is_ready(x0) and x0.size and all_finite(x0):
+        return x0
     if x0 is None:
         raise ValueError(f"{name} is None. Give a number, a list of numbers, an array or a pytree of them.")
     if type(x0) is np.ndarray or is_table(x0):

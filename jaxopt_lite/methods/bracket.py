@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxopt_lite.engine.control import select
+from jaxopt_lite.engine.control import select, when
 from jaxopt_lite.engine.loop import Method, Report
 from jaxopt_lite.problems.equations import Equations
 from jaxopt_lite.status import Status
@@ -42,7 +43,7 @@ class State(NamedTuple):
 class Chandrupatla(Method):
     """Inverse quadratic interpolation where it is safe, and bisection otherwise (Chandrupatla, 1997).
 
-    It needs no derivative. A bracket that closes on a jump is a success, and one that closes on a pole is not.
+    It needs no derivative. A bracket that closes on a jump or a pole has found no root.
     """
 
     ends: jax.Array
@@ -71,14 +72,28 @@ class Chandrupatla(Method):
         x, size = following.best.x, jnp.abs(following.best.value)
         width = jnp.abs(new.x - opposite.x)
         closed = width <= 4 * problem.eps * jnp.abs(x) + 4 * jnp.finfo(x.dtype).tiny
-        close = (width <= tol * jnp.abs(x)) & (size <= tol * state.smallest)
-        soaring = (size > state.smallest) & (jnp.abs(new.value) >= 1.05 * jnp.abs(dropped.value))
+        # Towards a root the values shrink, and towards a jump they do not.
+        shrinks = jnp.abs(new.value) < 0.9 * jnp.abs(dropped.value)
+        close = (width <= tol * jnp.abs(x)) & (size <= tol * state.smallest) & shrinks
+        jumps = when(closed & (size > 0), lambda _: self._jumps(problem, following), jnp.zeros((), bool))
         status = jnp.select(
-            [jnp.isnan(new.value), closed & soaring, (size == 0) | closed | close],
+            [jnp.isnan(new.value), jumps, (size == 0) | closed | close],
             [Status.STALLED, Status.NO_ROOT, Status.CONVERGED],
             Status.RUNNING,
         )
         return following, Report(1, status)
+
+    def blame(self, problem: Equations, state: State, status: jax.Array) -> jax.Array:
+        return jnp.reshape(status == Status.NO_ROOT, 1)
+
+    def _jumps(self, problem: Equations, state: State) -> jax.Array:
+        """Whether the gap in a closed bracket is more than rounding, and than the function's rise just around it."""
+        x, low, high = state.best.x, jnp.min(self.ends), jnp.max(self.ends)
+        reach = 100 * problem.default_tol * jnp.minimum(jnp.abs(x), high - low)
+        sides = jnp.clip(x + jnp.stack([-reach, reach]), low, high).astype(x.dtype)
+        around = jnp.sum(jnp.abs(lax.map(lambda side: _sample(problem, side).value, sides)))
+        gap = jnp.abs(state.newest.value) + jnp.abs(state.opposite.value)
+        return ~(2 * gap < around) & ~(gap <= 64 * problem.eps * state.smallest)
 
 
 def _sample(problem: Equations, x: jax.Array) -> Sample:

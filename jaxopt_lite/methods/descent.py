@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxopt_lite.checks import plain
+from jaxopt_lite.checks.set_length import has_blown_up
+from jaxopt_lite.checks.verdict import MOST_CORRECTED, Verdict, examine
 from jaxopt_lite.engine.control import select, when
 from jaxopt_lite.engine.loop import Method, Report
 from jaxopt_lite.methods.line_search import Move
-from jaxopt_lite.methods.minimum_tests import is_swamped, judge
+from jaxopt_lite.problems.curvature import dense_curvature, sampled_curvature
 from jaxopt_lite.problems.linear_algebra import nonzero, norm
 from jaxopt_lite.problems.objective import Objective, Point
-from jaxopt_lite.status import REVIEW, Status, has_failed
+from jaxopt_lite.status import RETRY, REVIEW, Status, has_failed
+
+_MOST_DENSE = 32  # parameters; sampling the Hessian takes about as many products as this
 
 
 class Watch(NamedTuple):
@@ -25,6 +30,8 @@ class Watch(NamedTuple):
     idle: jax.Array  # iterations in a row that achieved nothing
     stalled: jax.Array
     tried_zero: jax.Array
+    rounds: jax.Array  # of `examine`
+    unexamined: jax.Array  # iterations since the last
 
 
 class State(NamedTuple):
@@ -32,6 +39,7 @@ class State(NamedTuple):
     memory: Any
     watch: Watch
     lowest: tuple[jax.Array, jax.Array] | None  # the best point and cost so far, for a method that may go uphill
+    blame: jax.Array | None  # in the careful form: the parameters that `examine` last found at fault
 
     @property
     def x(self) -> jax.Array:
@@ -48,6 +56,7 @@ class Descent(Method):
     monotone = True
     patience = 20  # iterations in a row that may achieve nothing
     restarts = False  # whether `restart` can help
+    survey: int | None = None  # iterations after which a method that should be quick is taken to be crawling
     default_maxiter = 10_000
 
     def remember(self, problem: Objective, point: Point) -> Any:
@@ -62,11 +71,17 @@ class Descent(Method):
     def move(self, problem: Objective, point: Point, memory: Any) -> tuple[Move, Any]:
         """One step from `point`, and the new memory."""
 
-    def init(self, problem: Objective, x: jax.Array, earlier: None) -> tuple[State, Report]:
+    def careful(self) -> Method:
+        return self
+
+    def init(self, problem: Objective, x: jax.Array, earlier: Any) -> tuple[State, Report]:
+        blame = jnp.zeros(x.shape, bool) if problem.is_careful else None
+        if isinstance(earlier, State):
+            return earlier._replace(blame=blame), Report(jnp.int32(1), REVIEW)
         point = problem.evaluate(x)
-        one, no = jnp.ones((), x.dtype), jnp.zeros((), bool)
-        watch = Watch(point.cost, jnp.full_like(point.cost, jnp.inf), one, one, jnp.int32(0), no, no)
-        state = State(point, self.remember(problem, point), watch, None if self.monotone else point[:2])
+        one, no, none = jnp.ones((), x.dtype), jnp.zeros((), bool), jnp.int32(0)
+        watch = Watch(point.cost, jnp.full_like(point.cost, jnp.inf), one, one, none, no, no, none, none)
+        state = State(point, self.remember(problem, point), watch, None if self.monotone else point[:2], blame)
         return state, Report(1, jnp.where(point.finite, Status.RUNNING, Status.NONFINITE))
 
     def step(
@@ -84,37 +99,74 @@ class Descent(Method):
         stride = norm(point.x - old.x) / nonzero(norm(point.x))
         left = jnp.where(slope == 0, 0, stride * slope / norm(point.gradient - old.gradient))
         vanished = ~watch.tried_zero & problem.has_vanished(point.x, tol)
-        due = (tol > 0) & (stalled | last | vanished | (left <= tol * watch.strictness))
+        watch = watch._replace(unexamined=watch.unexamined + 1)
+        due = (tol > 0) & (
+            stalled | last | vanished | self._is_crawling(watch, point.x) | (left <= tol * watch.strictness)
+        )
         status = jnp.where(move.status == Status.DIVERGED, Status.DIVERGED, jnp.where(due, REVIEW, Status.RUNNING))
         watch = watch._replace(left=left, idle=idle, stalled=stalled)
-        return State(point, memory, watch, lowest), Report(move.evaluations, status)
+        return State(point, memory, watch, lowest, state.blame), Report(move.evaluations, status)
 
     def review(self, problem: Objective, state: State, tol: jax.Array) -> tuple[State, jax.Array]:
-        point, memory, watch, lowest = state
-        verdict = judge(problem, point, watch.first_cost - point.cost, tol, watch.stalled)
-        status, lower, excess, scale, cancelling = verdict
-        premature = (status == Status.RUNNING) & (watch.left <= tol * watch.strictness)
-        strictness = jnp.where(premature, watch.left / tol / jnp.clip(jnp.nan_to_num(excess), 2, 1e3), watch.strictness)
+        point, memory, watch, lowest, blame = state
+        x = point.x
+        curvature = (
+            dense_curvature(problem, point)
+            if x.size <= _MOST_DENSE
+            else sampled_curvature(problem, point, 1e-3, 200, 20)
+        )
+        enough = jnp.where(watch.stalled, problem.loose(tol), tol)
+        excess = plain.excess(problem, point, curvature, watch.first_cost - point.cost, enough)
+        is_stationary = excess <= 1
+        is_plain = when(is_stationary, lambda _: plain.is_plain_minimum(problem, point, curvature), is_stationary)
+        status = jnp.where(is_plain, Status.CONVERGED, jnp.where(watch.stalled, Status.STALLED, Status.RUNNING))
+
+        premature = ~is_stationary & ~watch.stalled & (watch.left <= tol * watch.strictness)
+        strictness = watch.left / tol / jnp.clip(jnp.nan_to_num(excess), 2, 1e3)
+        watch = watch._replace(strictness=jnp.where(premature, strictness, watch.strictness))
         if self.restarts:
-            lost = ((status == Status.STALLED) | (premature & (excess > 1e3))) & (point.cost < watch.restart_cost)
-            memory = select(lost, self.restart(problem, point, memory, scale), memory)
+            lost = ((watch.stalled & ~is_stationary) | (premature & (excess > 1e3))) & (point.cost < watch.restart_cost)
+            memory = select(lost, self.restart(problem, point, memory, curvature.scale), memory)
             watch = select(lost, watch._replace(restart_cost=point.cost, idle=jnp.int32(0)), watch)
             status = jnp.where(lost, Status.RUNNING, status)
 
-        found = jnp.any(lower != point.x)
-        try_zero = ~found & ~watch.tried_zero & problem.has_vanished(point.x, tol)
+        # A method that may go uphill may also be leaving some parameters alone on purpose.
+        has_ended = is_stationary | ((status == Status.STALLED) & self.monotone)
+        in_doubt = ~is_plain & (has_ended | self._is_crawling(watch, x))
+        if problem.is_careful:
 
-        jumps = (status == Status.RUNNING) & (found | try_zero)
-        doubted = (status == Status.CONVERGED) & jnp.any(cancelling)
-        target = jnp.where(found, lower, problem.box.clip(jnp.zeros_like(lower)))
-        target = jnp.where(doubted, jnp.where(cancelling, problem.origin, point.x), target)
-        there = when(jumps | doubted, lambda _: problem.evaluate(target), point)
-        status = jnp.where(doubted & is_swamped(problem, point, there, verdict), Status.STALLED, status)
-        point = select(jumps & there.finite & (there.cost <= point.cost), there, point)
-        idle = jnp.where(found, 0, watch.idle)
-        watch = watch._replace(strictness=strictness, idle=idle, tried_zero=watch.tried_zero | try_zero)
-        return State(point, memory, watch, lowest), status
+            def look(_: Verdict) -> Verdict:
+                shape = problem.quadratic(x) if x.size <= MOST_CORRECTED else curvature
+                return examine(problem, point, shape, tol, watch.rounds)
+
+            status, target, blame = when(in_doubt, look, Verdict.of(status, x))
+            status = jnp.where(in_doubt & ~has_ended & (status == Status.STALLED), Status.RUNNING, status)
+            watch = watch._replace(rounds=watch.rounds + in_doubt, unexamined=watch.unexamined * ~in_doubt)
+        else:
+            status, target = jnp.where(in_doubt, RETRY, status), x
+
+        found = jnp.any(target != x)
+        try_zero = (status == Status.RUNNING) & ~found & ~watch.tried_zero & problem.has_vanished(x, tol)
+        target = jnp.where(found, target, problem.box.clip(jnp.zeros_like(x)))
+        there = when(found | try_zero, lambda _: problem.evaluate(target), point)
+        point = select(there.finite & (found | (there.cost <= point.cost)), there, point)
+        watch = watch._replace(idle=jnp.where(found, 0, watch.idle), tried_zero=watch.tried_zero | try_zero)
+        return State(point, memory, watch, lowest, blame), status
+
+    def _is_crawling(self, watch: Watch, x: jax.Array) -> Any:
+        return self.survey is not None and x.size <= MOST_CORRECTED and watch.unexamined >= self.survey
 
     def answer(self, problem: Objective, state: State, status: jax.Array, tol: jax.Array) -> tuple[jax.Array, ...]:
-        x, cost = state.point[:2] if state.lowest is None else select(has_failed(status), state.lowest, state.point[:2])
+        x, cost = state.point[:2]
+        if state.lowest is not None:
+            exploded = (status == Status.COMPLETED) & has_blown_up(problem, state.point, state.watch.first_cost)
+            status = jnp.where(exploded, Status.DIVERGED, status)
+            x, cost = select(has_failed(status), state.lowest, (x, cost))
         return x, cost, problem.certify(x, state, status, tol)
+
+    def blame(self, problem: Objective, state: State, status: jax.Array) -> jax.Array:
+        travel = jnp.abs(state.x - problem.start) / problem.size_of(problem.start)
+        fastest = (status == Status.DIVERGED) & (travel > jnp.max(travel) / 10)
+        if state.blame is None:
+            return fastest
+        return jnp.where(jnp.any(state.blame), state.blame & (status != Status.NO_ROOT), fastest)

@@ -28,11 +28,6 @@ class LevenbergMarquardt(TrustRegion):
     The damping λ is the least that keeps ‖D·step‖ within a trust region, and is found by Hebden's iteration.
     """
 
-    first_damping = 1e-3
-
-    def first_radius(self, reach: jax.Array) -> jax.Array:
-        return reach
-
     def propose(self, model: Linearization, free: jax.Array, stretch: jax.Array, radius: jax.Array) -> Proposal:
         def refine(search: _Search) -> _Search:
             inverse = model.invert(free, search.damping * stretch**2)

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lite.engine.loop import Method
-from jaxopt_lite.methods.curvature import dense_curvature, sampled_curvature
 from jaxopt_lite.methods.descent import Descent
 from jaxopt_lite.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxopt_lite.methods.line_search import Move, line_search
 from jaxopt_lite.methods.newton_raphson import NewtonRaphson
+from jaxopt_lite.problems.curvature import dense_curvature, sampled_curvature
 from jaxopt_lite.problems.equations import MOST_DENSE_UNKNOWNS, Equations
 from jaxopt_lite.problems.objective import Objective, Point
 
@@ -30,6 +30,7 @@ class Newton(Descent):
     """
 
     default_maxiter = 1000
+    survey = 100
 
     def prepare(self, problem: Objective) -> Method:
         if not isinstance(problem, Equations):

@@ -22,6 +22,7 @@ class QuasiNewton(Descent):
     """A subclass stores an approximate inverse Hessian H."""
 
     restarts = True
+    survey = 500
 
     @abstractmethod
     def forget(self, memory: Any, diagonal: jax.Array) -> Any:

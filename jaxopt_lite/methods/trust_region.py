@@ -11,16 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lite.engine.control import select
+from jaxopt_lite.checks.plain import is_plain_fit
+from jaxopt_lite.checks.verdict import Verdict, examine
+from jaxopt_lite.engine.control import select, when
 from jaxopt_lite.engine.loop import Method, Report
-from jaxopt_lite.methods.rescue import Rescue, best, hold, kinked, sizes, start_over
-from jaxopt_lite.methods.residual_tests import Evidence, careful_verdict, quick_verdict
+from jaxopt_lite.methods.rescue import SLOW, Rescue, best, is_relative, region, sizes, start_over
 from jaxopt_lite.methods.truncated_gauss_newton import TruncatedGaussNewton
 from jaxopt_lite.problems.box import Box
-from jaxopt_lite.problems.linear_algebra import identity, nonzero, norm
-from jaxopt_lite.problems.linearization import Inverse, Linearization
+from jaxopt_lite.problems.linear_algebra import identity, noise_vector, nonzero, norm
+from jaxopt_lite.problems.linearization import Inverse, Linearization, Triangle
+from jaxopt_lite.problems.objective import Point
 from jaxopt_lite.problems.residuals import Residuals
-from jaxopt_lite.status import ON_KINK, RETRY, Status
+from jaxopt_lite.status import RETRY, Status
+
+_SURVEY = 100  # steps, after which the careful form has its point examined in any case
 
 
 class State(NamedTuple):
@@ -33,9 +37,9 @@ class State(NamedTuple):
     is_start: jax.Array  # accept the trial whatever it gives
     tried_zero: jax.Array
     doubts: jax.Array  # steps in a row whose gain was lost in rounding
-    least_inflation: jax.Array  # as `Evidence` defines it
-    decrement: jax.Array  # likewise
-    noise: jax.Array  # likewise
+    decrement: jax.Array  # the part of the residuals that a Gauss-Newton step would remove, relative to their norm
+    noise: jax.Array  # rounding error in the residuals, likewise
+    steps: jax.Array  # of this attempt
     rescue: Rescue | None = None  # in the careful form
 
     def resume_at(self, x: jax.Array) -> "State":
@@ -62,7 +66,7 @@ class TrustRegion(Method):
     """A least-squares method. A subclass says how to keep a step within the region."""
 
     default_maxiter = 2000
-    first_damping: ClassVar[float]  # for its matrix-free form
+    first_damping: ClassVar[float] = 1e-3  # for its matrix-free form
 
     def prepare(self, problem: Residuals) -> Method:
         return TruncatedGaussNewton(self.first_damping) if problem.is_matrix_free else self
@@ -70,23 +74,20 @@ class TrustRegion(Method):
     def careful(self) -> Method:
         return self
 
-    @abstractmethod
     def first_radius(self, reach: jax.Array) -> jax.Array:
         """The radius to begin with, given the scaled length of the start."""
+        return reach
 
     @abstractmethod
     def propose(self, model: Linearization, free: jax.Array, stretch: jax.Array, radius: jax.Array) -> Proposal:
         """A step over the free parameters with ‖stretch·z‖ no more than about `radius`."""
 
     def init(self, problem: Residuals, x: jax.Array, earlier: Any) -> tuple[State, Report]:
-        zero, yes = jnp.zeros((), x.dtype), jnp.ones((), bool)
+        zero, yes, none = jnp.zeros((), x.dtype), jnp.ones((), bool), jnp.int32(0)
         model = problem.form(jnp.zeros((x.size + 1, x.size + 1), x.dtype), jnp.zeros(x.size + 1, x.dtype))
-        state = State(
-            x, model, model.matrix[1:, 1:], jnp.zeros_like(x), zero, x, yes, ~yes, jnp.int32(0), zero, zero, zero
-        )
+        state = State(x, model, model.matrix[1:, 1:], jnp.zeros_like(x), zero, x, yes, ~yes, none, zero, zero, none)
         if isinstance(earlier, State):
-            scale = jnp.where(jnp.isfinite(earlier.scale), earlier.scale, 0)
-            state = state._replace(scale=scale, least_inflation=earlier.least_inflation)
+            state = state._replace(scale=jnp.where(jnp.isfinite(earlier.scale), earlier.scale, 0))
         if problem.is_careful:
             state = state._replace(rescue=Rescue.blank(x, model))
         return state, Report(0, Status.RUNNING)
@@ -104,60 +105,68 @@ class TrustRegion(Method):
         free = problem.box.free(x, model.cosines) & (columns > 0)
         stretch, radius = state.scale / columns, state.radius / length
         if state.rescue is not None:
-            free, stretch, radius = state.rescue.region(problem, state, free, stretch, radius)
+            free, stretch, radius = region(problem, state, free, stretch, radius)
         stretch = jnp.where(free, stretch, 1)
         if problem.box.bounded:
             proposal = self._propose_inward(problem.box, x, model, free, stretch, radius)
         else:
             proposal = self.propose(model, free, stretch, radius)
-        inflation, decrement = proposal.undamped.inflation, norm(proposal.undamped.whitened)
+        decrement = norm(proposal.undamped.whitened)
         rate = decrement / state.decrement
         step = jnp.where(free, proposal.z * length / columns, 0)
 
+        # A column that changes with each step, as that of exp(x) does, belongs to a parameter that has not arrived.
+        is_steady = jnp.abs(new.lengths - before.model.lengths)[:-1] < columns / 10
+        is_settled = jnp.all(is_steady | (jnp.abs(step) <= 1e-4 * jnp.abs(x)))
+        is_forced = jnp.zeros((), bool)
+        if not (problem.is_affine or problem.seeks_zero):
+            nudge = _nudge(problem, state, jnp.where(free, jnp.minimum(1, radius / stretch), 0), tol)
+            is_forced = jnp.any(nudge != 0) & jnp.all(jnp.abs(step) <= 10 * jnp.abs(nudge))
+            step, is_settled = step + nudge, is_settled & jnp.all(nudge == 0)
+
         trial = _land(problem.box, x, model, step) if problem.box.bounded else x + step
-        least = state.least_inflation
-        if problem.is_careful:
-            least = jnp.where(jnp.all(jnp.any(proposal.undamped.root != 0, axis=1)), jnp.fmin(least, inflation), least)
         vanished = ~state.tried_zero & problem.has_vanished(trial, tol)
         state = state._replace(
             trial=problem.box.clip(jnp.where(vanished, 0, trial)),
             decrement=decrement,
             root=proposal.undamped.root,
-            is_start=jnp.zeros((), bool),
+            is_start=is_forced,
+            steps=state.steps + 1,
             tried_zero=state.tried_zero | vanished,
-            least_inflation=jnp.where(state.least_inflation == 0, inflation, least),
         )
-        evidence = Evidence(
-            x,
-            model,
-            jnp.where(free, state.scale, jnp.inf),
-            state.noise,
-            decrement,
-            proposal.undamped,
-            state.least_inflation,
-            stalled=state.doubts >= 10,
-        )
-        if not problem.is_careful:
-            # A step so short, at this rate of convergence, is known to finish the job without an evaluation.
-            finishes = (decrement <= 100 * problem.default_tol) & (decrement * rate <= tol) & ~vanished
-            status = quick_verdict(problem, evidence._replace(decrement=jnp.where(finishes, 0, decrement)), tol)
-            finishes &= (status == Status.CONVERGED) & (tol > 0)
-            return state._replace(x=jnp.where(finishes, state.trial, x)), Report(1, status)
-        status, lower = careful_verdict(problem, evidence, tol)
-        state = select(jnp.any(lower != x), state.resume_at(lower), state)
-        state, status = hold(state, status, kinked(problem, before, new) & (tol > 0))
-        state, status = start_over(problem, state, status, tol, last)
-        return state, Report(1, status)
+        is_stalled = state.doubts >= 10
+        is_short = decrement <= jnp.where(is_stalled, problem.loose(tol), tol) + state.noise
+        if problem.is_careful:
+            is_plain = is_plain_fit(problem, x, model, proposal.undamped, state.noise)
+            is_done, in_doubt = is_short & is_plain & is_settled, ~is_forced & (is_stalled | (is_short & ~is_plain))
+            state, status = _judge(problem, state, is_done, in_doubt, tol)
+            state, status = start_over(problem, state, status, tol, last)
+            return state, Report(1, status)
+
+        # A step so short, at this rate of convergence, is known to finish the job without an evaluation.
+        finishes = (decrement <= 100 * problem.default_tol) & (decrement * rate <= tol) & ~vanished
+        is_short |= finishes
+        is_sound = proposal.undamped.is_accurate(problem.eps) & jnp.isfinite(decrement + state.noise)
+        is_sound &= _is_finite(new) | ~jnp.isfinite(new.lengths[-1])
+        status = jnp.where(is_stalled | ((state.steps >= SLOW) & (tol > 0)), RETRY, Status.RUNNING)
+        status = jnp.where(is_sound, jnp.where(is_short & is_settled, Status.CONVERGED, status), RETRY)
+        status = jnp.where(jnp.isnan(model.lengths[-1]), Status.NONFINITE, status)
+        finishes &= (status == Status.CONVERGED) & (tol > 0)
+        return state._replace(x=jnp.where(finishes, state.trial, x)), Report(1, status)
 
     def best(self, state: State) -> State:
         return state if state.rescue is None else best(state)
 
     def answer(self, problem: Residuals, state: State, status: jax.Array, tol: jax.Array) -> tuple[jax.Array, ...]:
         if state.rescue is None:
+            is_plain = is_plain_fit(problem, state.x, state.model, Inverse(state.root, state.x), state.noise)
+            status = jnp.where((status == Status.CONVERGED) & ~is_plain, RETRY, status)
             status = problem.certify(state.x, state, status, tol)
             return state.x, state.cost, jnp.where(status == Status.NO_ROOT, RETRY, status)
-        on_kink = (status == Status.CONVERGED) & jnp.any(state.rescue.held)
-        return state.x, state.cost, jnp.where(on_kink, ON_KINK, status)
+        return state.x, state.cost, status
+
+    def blame(self, problem: Residuals, state: State, status: jax.Array) -> jax.Array | None:
+        return None if state.rescue is None else state.rescue.blame & (status != Status.NO_ROOT)
 
     def _propose_inward(
         self, box: Box, x: jax.Array, model: Linearization, free: jax.Array, stretch: jax.Array, radius: jax.Array
@@ -190,7 +199,7 @@ class TrustRegion(Method):
         gain_ratio = jnp.where(predicted > 0, gain / predicted, measured > tie)
         doubtful = small & ~(jnp.abs(measured - integrated) < jnp.abs(predicted) / 2)
 
-        accept = state.is_start | (gain_ratio > 0)
+        accept = ((state.is_start | (gain_ratio > 0)) & _is_finite(new)) | (state.is_start & jnp.all(old.lengths == 0))
         x, model = select(accept, (state.trial, new), (state.x, old))
         columns = model.lengths[:-1]
         # At a far start, a parameter with little effect would be flung many times its size, across poles. Up to a
@@ -205,12 +214,12 @@ class TrustRegion(Method):
         taken = unit * norm(jnp.where(state.is_start, scale * x, state.scale * step) / unit)
         if state.rescue is not None:
             share = jnp.where(state.is_start, 0.5, norm(step / nonzero(sizes(problem, state))))
-            taken = jnp.where(state.rescue.is_relative, share, taken)
+            taken = jnp.where(is_relative(state), share, taken)
         radius = jnp.where(gain_ratio > 0.75, jnp.maximum(state.radius, 2 * taken), state.radius)
-        radius = jnp.where(gain_ratio >= 0.25, radius, taken / 2)
+        radius = jnp.where(accept & (gain_ratio >= 0.25), radius, taken / 2)
         first = self.first_radius(jnp.where(taken > 1e-12 * unit, taken, unit))
         if state.rescue is not None:
-            first = jnp.where(state.rescue.is_relative, taken, first)
+            first = jnp.where(is_relative(state), taken, first)
         doubts = jnp.where(small | ~accept, state.doubts + doubtful, 0)
         return state._replace(
             x=x,
@@ -220,6 +229,43 @@ class TrustRegion(Method):
             radius=jnp.where(state.is_start, first, radius),
             doubts=jnp.where(state.is_start, 0, doubts),
         )
+
+
+def _judge(
+    problem: Residuals, state: State, is_done: jax.Array, in_doubt: jax.Array, tol: jax.Array
+) -> tuple[State, jax.Array]:
+    """The status in the careful form, which has a point examined if it is in doubt, and now and then if it crawls."""
+    x, model, rescue = state.x, state.model, state.rescue
+    assert isinstance(model, Triangle) and rescue is not None
+    status = jnp.where(_is_finite(model), jnp.where(is_done, Status.CONVERGED, Status.RUNNING), Status.NONFINITE)
+    is_due = (status == Status.RUNNING) & (tol > 0) & (in_doubt | (state.steps % _SURVEY == 0))
+
+    def look(_: Verdict) -> Verdict:
+        local = model.at(x, problem.eps)
+        return examine(problem, Point(*local[:3]), local, tol, rescue.rounds)
+
+    status, lower, blame = when(is_due, look, Verdict.of(status, x))
+    moves = jnp.any(lower != x) & (status != Status.CONVERGED)
+    state = state._replace(rescue=rescue._replace(rounds=rescue.rounds + is_due, blame=blame))
+    goes_on = moves | (~in_doubt & (status == Status.STALLED))
+    return select(moves, state.resume_at(lower), state), jnp.where(goes_on, Status.RUNNING, status)
+
+
+def _is_finite(model: Linearization) -> jax.Array:
+    return jnp.all(model.lengths < 0.1 / jnp.finfo(model.lengths.dtype).tiny)  # or 1 / length underflows
+
+
+def _nudge(problem: Residuals, state: State, room: jax.Array, tol: jax.Array) -> jax.Array:
+    """A small irregular part of the first step, within `room` as `Linearization` measures steps.
+
+    JᵀJ cannot show a saddle. But saddles repel the iteration, which reaches one only by keeping to a line of symmetry.
+    """
+    x, lengths = state.x, state.model.lengths
+    is_first = jnp.all(x == problem.start) & (tol > 0) & (state.noise < 1e-2)
+    reach = jnp.fmin(room * lengths[-1] / lengths[:-1], problem.size_of(x)) * (room > 0)
+    nudge = jnp.where(is_first, 3 * problem.default_tol**0.5 * reach * noise_vector(x, 0), 0)
+    nudge = jnp.where(problem.box.blocks(x, nudge), -nudge, nudge)
+    return jnp.where(jnp.all(x + nudge == x), 0, nudge)
 
 
 def _land(box: Box, x: jax.Array, model: Linearization, step: jax.Array) -> jax.Array:

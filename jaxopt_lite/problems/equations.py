@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxopt_lite.problems.derivatives import jacobian_products
 from jaxopt_lite.problems.linear_algebra import noise_vector, nonzero
 from jaxopt_lite.problems.residuals import Residuals
-from jaxopt_lite.status import Status
+from jaxopt_lite.status import ON_KINK, Status
 
 MOST_DENSE_UNKNOWNS = 2000
 
@@ -19,7 +19,7 @@ MOST_DENSE_UNKNOWNS = 2000
 class Equations(Residuals):
     """Residuals that must vanish, and not merely be least."""
 
-    distrusts_zero = True
+    seeks_zero = True
 
     def values(self, x: jax.Array) -> jax.Array:
         """F as one vector."""
@@ -34,7 +34,7 @@ class Equations(Residuals):
         change = jnp.maximum(tol, self.default_tol) * jnp.abs(x) + 64 * self.eps * nonzero(jnp.abs(self.start))
         moves = jax.vmap(lambda seed: forward(change * noise_vector(x, seed))[0])(jnp.arange(4))
         allowed = jnp.max(jnp.where(jnp.isfinite(moves), jnp.abs(moves), 0), axis=0)
-        ended = (status == Status.CONVERGED) | (status == Status.STALLED)
+        ended = (status == Status.CONVERGED) | (status == Status.STALLED) | (status == ON_KINK)
         return jnp.where(
             ended, jnp.where(jnp.all(jnp.abs(values) <= allowed), Status.CONVERGED, Status.NO_ROOT), status
         )

@@ -20,6 +20,7 @@ from jaxopt_lite.problems.linear_algebra import (
     safe_norms,
     vecmat,
 )
+from jaxopt_lite.problems.quadratic import Quadratic, rank_tolerance
 
 
 class Inverse(NamedTuple):
@@ -114,6 +115,12 @@ class Triangle(NamedTuple):
         """zᵀCz."""
         return jnp.sum(matvec(self.matrix[:, :-1], z) ** 2)
 
+    def at(self, x: jax.Array, eps: float) -> Quadratic:
+        """The cost near the point at which this was made."""
+        columns, length, rows = self.lengths[:-1], self.lengths[-1], self.matrix[:, :-1].T
+        gradient, least = self.cosines * columns * length, rank_tolerance(eps) ** 2
+        return Quadratic(x, length**2 / 2, gradient, columns, rows, rows, self.matrix[:, -1] * length, least)
+
     def invert(self, free: Any, damping: jax.Array) -> Inverse:
         """Pseudo-invert C + diag(damping) over the free parameters."""
         left, inverse_values, right = self._decompose(free, damping)
@@ -130,8 +137,7 @@ class Triangle(NamedTuple):
         stacked = jnp.concatenate([self.matrix[:, :-1] * free, diagonal]) / jnp.sqrt(1 + damping)
         # LAPACK may never return from a matrix that holds infinity.
         left, values, right = jnp.linalg.svd(jnp.where(jnp.isfinite(stacked), stacked, 0), full_matrices=False)
-        # Exactly dependent columns leave up to 20ε. Float32 has no digits to spare for a margin.
-        kept = values > (256 if values.dtype == jnp.float64 else 16) * jnp.finfo(values.dtype).eps * values[0]
+        kept = values > rank_tolerance(float(jnp.finfo(values.dtype).eps)) * values[0]
         return left, jnp.where(kept, 1 / values, 0), right
 
 

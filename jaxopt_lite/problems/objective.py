@@ -1,15 +1,17 @@
 """A scalar cost, for `minimize`."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lite.engine.control import when
+from jaxopt_lite.engine.control import STATIC, when
 from jaxopt_lite.problems.conjugate_gradients import Product
 from jaxopt_lite.problems.derivatives import choose_mode, jacobian_products, linearize, mended
+from jaxopt_lite.problems.linear_algebra import identity, nonzero
 from jaxopt_lite.problems.problem import Problem
+from jaxopt_lite.problems.quadratic import Quadratic, rank_tolerance
 
 _MOST_DIFFERENCES = 1000  # parameters; a gradient by differences takes two evaluations for each
 
@@ -29,6 +31,13 @@ class Point(NamedTuple):
 class Objective(Problem):
     """A cost with its gradient and Hessian."""
 
+    is_careful: bool = field(metadata=STATIC, default=False, kw_only=True)
+
+    seeks_zero = False  # whether only a cost of zero will do
+
+    def careful(self) -> Self | None:
+        return None if self.is_careful else replace(self, is_careful=True)
+
     @property
     def cost_dtype(self) -> Any:
         return jnp.result_type(*jax.tree.leaves(self.x0), self.function.output.dtype)
@@ -46,6 +55,19 @@ class Objective(Problem):
             return mended(self, lambda x: [self.cost(x)], x, [gradient])[0]
 
         return point._replace(gradient=when(jnp.isfinite(point.cost) & ~point.finite, mend, point.gradient))
+
+    def slope(self, x: jax.Array) -> Point:
+        """The same as `evaluate`, in no more memory than `quadratic` takes."""
+        return self.evaluate(x)
+
+    def quadratic(self, x: jax.Array) -> Quadratic:
+        hessian = self.hessian(x)
+        hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
+        scale = jnp.sqrt(jnp.abs(jnp.diagonal(hessian)))
+        point, unit, eye = self.evaluate(x), nonzero(scale), identity(x.size, x.dtype)
+        return Quadratic(
+            *point, scale, eye, hessian / unit / unit[:, None], point.gradient / unit, rank_tolerance(self.eps)
+        )
 
     def hessian(self, x: jax.Array, mend: bool = True) -> jax.Array:
         """The symmetric matrix of second derivatives. With `mend`, differences stand in where they are not finite."""

@@ -6,9 +6,11 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.engine.control import STATIC
+from jaxopt_lite.engine.dependence import Dependence, dependence
 from jaxopt_lite.engine.tracing import Program
 from jaxopt_lite.problems.box import Box
 from jaxopt_lite.problems.linear_algebra import nonzero, norm
@@ -50,6 +52,19 @@ class Problem:
     def default_tol(self) -> float:
         return 1e-8 if self.eps < 1e-10 else 1e-5
 
+    def loose(self, tol: jax.Array) -> jax.Array:
+        """The tolerance that is enough once no step helps."""
+        return jnp.maximum(tol, 100 * self.default_tol)
+
+    @property
+    def dependence(self) -> Dependence:
+        """Of the function on the parameters."""
+        return dependence(self.function.structure, len(jax.tree.leaves(self.x0)))
+
+    def size_of(self, x: jax.Array) -> jax.Array:
+        """How large each parameter is, or was at the start. A start of zero counts as of size 1."""
+        return jnp.maximum(jnp.abs(x), nonzero(jnp.abs(self.start)))
+
     def typical(self, x: jax.Array) -> jax.Array:
         """A size for each parameter that is not zero where the parameter is."""
         return jnp.maximum(jnp.abs(x), 1e-4 * nonzero(jnp.abs(self.start)))
@@ -71,6 +86,10 @@ class Problem:
     def cost_alone(self, x: jax.Array) -> jax.Array:
         """The cost, where no derivative will be taken."""
         return self.cost(x)
+
+    def nonfinite_rows(self) -> np.ndarray:
+        """The indices of the residuals that are NaN or infinite at the start."""
+        return np.zeros(0, int)
 
     def careful(self) -> Self | None:
         """The slower form of this problem, for when a method reports `RETRY`."""

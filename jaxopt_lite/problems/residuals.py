@@ -1,13 +1,14 @@
 """A sum of squares, or of robust losses, for `least_squares` and `curve_fit`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Self
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxopt_lite.engine.control import STATIC, when
+from jaxopt_lite.engine.control import when
+from jaxopt_lite.engine.dependence import Dependence
 from jaxopt_lite.engine.devices import on_cpu
 from jaxopt_lite.engine.rows import fold_rows
 from jaxopt_lite.problems.derivatives import (
@@ -20,7 +21,8 @@ from jaxopt_lite.problems.derivatives import (
 from jaxopt_lite.problems.linear_algebra import gram, nonzero
 from jaxopt_lite.problems.linearization import Gram, Linearization, Triangle
 from jaxopt_lite.problems.losses import Loss, Penalty
-from jaxopt_lite.problems.objective import Objective
+from jaxopt_lite.problems.objective import Objective, Point
+from jaxopt_lite.problems.quadratic import Quadratic
 
 _MOST_DENSE = 1000  # parameters
 _TALL = 512  # residuals; fewer do not repay the longer compilation of a Jacobian built column by column
@@ -32,13 +34,6 @@ class Residuals(Objective):
     """Residuals with their linearization: by `Gram` in the quick form, and by `Triangle` in the careful one."""
 
     loss: Loss | None
-    is_careful: bool = field(metadata=STATIC, default=False, kw_only=True)
-
-    # Whether residuals that are exactly zero may be mere underflow, far from any solution.
-    distrusts_zero = False
-
-    def careful(self) -> Self | None:
-        return None if self.is_careful else replace(self, is_careful=True)
 
     @property
     def form(self) -> type[Linearization]:
@@ -47,11 +42,16 @@ class Residuals(Objective):
     @property
     def size(self) -> int:
         """The number of real residuals."""
-        return sum(leaf.size * (1 + jnp.iscomplexobj(leaf)) for leaf in jax.tree.leaves(self.function.output))
+        return sum(leaf.size * (1 + (leaf.dtype.kind == "c")) for leaf in jax.tree.leaves(self.function.output))
 
     @property
     def is_matrix_free(self) -> bool:
         return self.count > _MOST_DENSE
+
+    @property
+    def is_affine(self) -> bool:
+        """Whether the cost is exactly the quadratic that the linearization gives."""
+        return self.loss is None and self.dependence <= Dependence.AFFINE
 
     def residuals(self, x: jax.Array) -> list[jax.Array]:
         """The residuals as real arrays."""
@@ -70,22 +70,19 @@ class Residuals(Objective):
     def cost_alone(self, x: jax.Array) -> jax.Array:
         return _sum_rows(lambda x: [c[None] for c in self._costs(x)], x)[0]
 
-    def misfit(self, x: jax.Array, nudge: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The cost, at `x` and at the origin, of the rows that a relative `nudge` changes little, and so not rounding.
+    def nonfinite_rows(self) -> np.ndarray:
+        costs = [np.ravel(cost) for cost in self._costs(self.start)]
+        is_one_array = len(jax.tree.leaves(self.function.output)) == 1  # whose real and imaginary parts share rows
+        bad = ~np.isfinite(np.stack(costs)).all(axis=0) if is_one_array else ~np.isfinite(np.concatenate(costs))
+        return np.flatnonzero(bad) if bad.size > 1 else np.zeros(0, int)
 
-        Rows that it does not change at all at `x` are left out of both.
-        """
+    def slope(self, x: jax.Array) -> Point:
+        return Point(*self.quadratic(x)[:3])
 
-        def steady_part(costs: jax.Array) -> jax.Array:
-            here, change = costs[:2], jnp.abs(costs[2:] - costs[:2])
-            return jnp.where((change < here / 2) & (change[0] > 4 * self.eps * here[0]), here, 0)
-
-        def costs(x: jax.Array) -> list[jax.Array]:
-            nudged = [self.box.clip(x + nudge * self.typical(x)), self.box.clip(self.origin * (1 + jnp.abs(nudge)))]
-            return list(map(steady_part, jax.vmap(self._costs)(jnp.stack([x, self.origin, *nudged]))))
-
-        steady, at_origin = _sum_rows(costs, x)
-        return steady, at_origin
+    def quadratic(self, x: jax.Array) -> Quadratic:
+        """With JᵀJ for the Hessian."""
+        assert self.is_careful
+        return Triangle.of(self.reduce(x), x.size).at(x, self.eps)
 
     def gauss_newton_product(self, x: jax.Array) -> Callable[[jax.Array], jax.Array]:
         """v ↦ JᵀWJ·v, without J. W holds the weights of the loss."""

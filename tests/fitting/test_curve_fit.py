@@ -281,7 +281,7 @@ def test_float32_with_an_offset():
 
 
 def test_a_failure_at_rank_zero_has_no_errors_either():
-    assert np.isnan(quietly(lambda x, a, b: a * b * x, LINE_X, LINE_Y, [0, 0]).stderr).all()
+    assert np.isnan(quietly(lambda x, a, b: jnp.tanh(1e3 + a**2 + b**2) * x, LINE_X, LINE_Y, [0, 0]).stderr).all()
 
 
 def test_one_number_as_ydata_stands_for_all():

@@ -1,7 +1,5 @@
 """Problems with too many parameters for a dense matrix."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -64,10 +62,9 @@ def test_bounds_and_a_robust_loss():
     assert (result.x[y < 0] == 0).all()
 
 
-def test_a_saddle_is_no_success():
-    with warnings.catch_warnings(action="ignore", category=jl.ConvergenceWarning):
-        result = jl.minimize(lambda x: jnp.sum((x[1:] - 1) ** 2) + (x[0] ** 2 - 1) ** 2, np.zeros(3000))
-    assert not result.success or np.allclose(abs(result.x), 1)
+def test_a_saddle_is_left():
+    result = jl.minimize(lambda x: jnp.sum((x[1:] - 1) ** 2) + (x[0] ** 2 - 1) ** 2, np.zeros(3000))
+    assert_allclose(abs(result.x), 1, rtol=1e-6)
 
 
 def test_bfgs_refuses_at_once():

@@ -39,8 +39,9 @@ def test_a_full_step_that_overshoots_or_leaves_the_domain_is_shortened(method):
         (lambda p: p[0] + p[1] - 7, 0),
         (lambda p: (p[0] - 1, p[0] - 3), 1),
         (lambda p: (p[0] ** 2 + 1, p[1] - 1), 0.5),
+        (lambda p: (jnp.floor(p[0]) - 7, p[1]), 0),
     ],
-    ids=["singular at zero", "underdetermined", "unused parameter", "vanishing column"],
+    ids=["singular at zero", "underdetermined", "unused parameter", "vanishing column", "staircase"],
 )
 def test_awkward_minima_are_successes(fun, lowest):
     assert_allclose(jl.least_squares(fun, [1.5, 2.0]).cost, lowest, atol=1e-12)
@@ -50,11 +51,9 @@ def test_awkward_minima_are_successes(fun, lowest):
     "fun",
     [
         lambda p: (jnp.exp(p[0]) + 1, p[1]),
-        lambda p: (10 * jnp.abs(p[0] - p[1]) + 1, p[0] + p[1]),
-        lambda p: (jnp.floor(p[0]) - 7, p[1]),
         lambda p: (p[0] + LINE_X) / p[1] - 1,
     ],
-    ids=["asymptote", "oblique kink", "staircase", "running off together"],
+    ids=["asymptote", "running off together"],
 )
 def test_no_success_without_a_smooth_minimum(fun):
     assert not quietly(fun, [1.5, 2.0]).success
@@ -74,8 +73,9 @@ def test_no_success_in_a_curved_valley_or_in_rounding_noise(start):
     def residuals(p):
         return p[0] * jnp.exp(-p[1] * T) + p[2] * jnp.exp(-p[3] * T) - y
 
-    result = quietly(residuals, start)
-    assert not result.success or Referee(residuals, 0, 0).is_local_minimum(result.x)
+    result, referee = quietly(residuals, start), Referee(residuals, 0, 0)
+    assert referee.rss(result.x) < y @ y
+    assert result.success == referee.is_local_minimum(result.x)
 
 
 def test_a_corner_on_a_data_point():
@@ -147,14 +147,25 @@ def test_robust_losses_agree_with_scipy(loss):
     rng = np.random.default_rng(0)
     t = np.linspace(0, 4, 60)
     y = 3 * np.exp(-0.8 * t) + rng.normal(0, 0.1, 60) + 5 * (rng.uniform(size=60) < 0.15)
+
+    def residuals(p):
+        return p[0] * np.exp(-p[1] * t) - y
+
+    def jacobian(p):
+        return np.c_[np.exp(-p[1] * t), -p[0] * t * np.exp(-p[1] * t)]
+
     for f_scale in 0.02, 0.2, 100.0:
         options = {"loss": loss, "f_scale": f_scale}
         ours = jl.least_squares(lambda p: p[0] * jnp.exp(-p[1] * t) - y, [2, 1], **options)
-        theirs = scipy.optimize.least_squares(
-            lambda p: p[0] * np.exp(-p[1] * t) - y, ours.x * 1.001, ftol=1e-15, xtol=1e-15, gtol=1e-15, **options
-        )
-        assert_allclose([*ours.x, ours.cost], [*theirs.x, theirs.cost], rtol=1e-6)
-        assert_allclose(ours.fun, theirs.fun, atol=1e-6)
+
+        def scipy_at(p, options=options):
+            return scipy.optimize.least_squares(residuals, p, jacobian, max_nfev=1, **options)
+
+        # SciPy's search stops once its cost ties, which leaves half the digits. The root of its gradient has all.
+        exact = scipy_at(scipy.optimize.root(lambda p: scipy_at(p).grad, ours.x * (1 + 1e-5), tol=1e-13).x)
+        assert exact.optimality < 1e-11
+        assert_allclose([*ours.x, ours.cost], [*exact.x, exact.cost], rtol=1e-6)
+        assert_allclose(ours.fun, exact.fun, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::jaxopt_lite.ConvergenceWarning"
 T = np.linspace(0.2, 10, 30)
 NOISE = np.random.default_rng(0).normal(size=30)
 Y = 3 * np.exp(-2 * T) + np.exp(-0.2 * T) + 0.1 * NOISE
+SHIFTED = [3 * np.exp(20), 4, np.exp(2), 0.4]  # the truth, against T / 2 + 5
 LEFT, RIGHT = np.random.default_rng(0).integers(0, 5, (2, 30))
 
 
@@ -22,25 +23,36 @@ def by_minimize(residuals, start, **options):
 both = pytest.mark.parametrize("solve", [jl.least_squares, by_minimize])
 
 
+def check_verdicts(solve, residuals, starts, good, **options):
+    """Every start ends far lower than it began, each success is a minimum, and a good start gives one."""
+    referee = Referee(residuals, 0, 0)
+    for start in starts:
+        result = solve(residuals, start, **options)
+        assert referee.rss(result.x) <= referee.rss(np.array(start)) / 2
+        if result.success:
+            assert referee.is_local_minimum(result.x), start
+    result = solve(residuals, good, **options)
+    assert result.success and referee.is_local_minimum(result.x)
+
+
 def decays(p, t):
     return p[0] * jnp.exp(-p[1] * t) + p[2] * jnp.exp(-p[3] * t)
 
 
 @both
 @pytest.mark.parametrize(
-    ("residuals", "extra"),
+    ("residuals", "good", "extra"),
     [
-        (lambda p: decays(p, T) - Y, []),
-        (lambda p: decays(p, T / 2 + 5) - Y, []),
-        (lambda p: decays(p, T) + p[4] - Y - 100, [90]),
+        (lambda p: decays(p, T) - Y, [3, 2, 1, 0.2], []),
+        (lambda p: decays(p, T / 2 + 5) - Y, SHIFTED, []),
+        (lambda p: decays(p, T) + p[4] - Y - 100, [3, 2, 1, 0.2], [90]),
     ],
     ids=["some rows huge", "all rows huge", "on an offset"],
 )
-def test_no_success_in_rounding_noise(solve, residuals, extra):
-    rng, referee = np.random.default_rng(1), Referee(residuals, 0, 0)
-    for height, rate, gap in rng.uniform([0.3, -7, -9], [3, -2, -3], (30, 3)):
-        result = solve(residuals, [-height, rate, height, rate * (1 + 10**gap), *extra])
-        assert not result.success or referee.is_local_minimum(result.x)
+def test_no_success_in_rounding_noise(solve, residuals, good, extra):
+    draws = np.random.default_rng(1).uniform([0.3, -7, -9], [3, -2, -3], (30, 3))
+    starts = [[-height, rate, height, rate * (1 + 10**gap), *extra] for height, rate, gap in draws]
+    check_verdicts(solve, residuals, starts, good + extra)
 
 
 @both
@@ -48,10 +60,9 @@ def test_no_success_in_rounding_noise_where_a_bound_excludes_zero(solve):
     def residuals(p):
         return decays(p, T / 2 + 5) - Y
 
-    bounds, referee = jl.Bounds([-np.inf, -np.inf, 1e-3, -np.inf], np.inf), Referee(residuals, 0, 0)
-    for height, rate, gap in np.random.default_rng(1).uniform([0.3, -7, -9], [3, -4, -3], (30, 3)):
-        result = solve(residuals, [-height, rate, height, rate * (1 + 10**gap)], bounds=bounds)
-        assert not result.success or referee.is_local_minimum(result.x)
+    draws = np.random.default_rng(1).uniform([0.3, -7, -9], [3, -4, -3], (30, 3))
+    starts = [[-height, rate, height, rate * (1 + 10**gap)] for height, rate, gap in draws]
+    check_verdicts(solve, residuals, starts, SHIFTED, bounds=jl.Bounds([-np.inf, -np.inf, 1e-3, -np.inf], np.inf))
 
 
 @both
@@ -65,10 +76,9 @@ def test_no_success_on_the_way_to_a_straight_line(solve):
     def residuals(p):
         return decays([p[0], 1 / p[1], p[2], 1 / p[3]], T - T[0]) - Y
 
-    referee = Referee(residuals, 0, 0)
-    for height, rate, gap in np.random.default_rng(1).uniform([0.3, -3, -8], [3, -1, -2], (30, 3)):
-        result = solve(residuals, [-height, 1 / rate, height, (1 - 10**gap) / rate])
-        assert not result.success or referee.is_local_minimum(result.x)
+    draws = np.random.default_rng(1).uniform([0.3, -3, -8], [3, -1, -2], (30, 3))
+    starts = [[-height, 1 / rate, height, (1 - 10**gap) / rate] for height, rate, gap in draws]
+    check_verdicts(solve, residuals, starts, [2, 0.5, 1, 5])
 
 
 @both

@@ -1,0 +1,1 @@
+"""When to stop, and whether the point is a solution. `plain` settles the usual case, and `verdict` every other."""

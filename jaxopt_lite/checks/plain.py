@@ -1,0 +1,64 @@
+"""The plain case, which needs no closer look: a negligible step, in a quadratic model that can be trusted.
+
+Everything here only decides what `verdict.examine` may be spared. It never turns a point down.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lite.problems.curvature import Curvature
+from jaxopt_lite.problems.linear_algebra import inner, noise_vector, nonzero, norm
+from jaxopt_lite.problems.linearization import Gram, Inverse, Linearization
+from jaxopt_lite.problems.objective import Objective, Point
+from jaxopt_lite.problems.residuals import Residuals
+
+
+def excess(problem: Objective, point: Point, curvature: Curvature, drop: jax.Array, tol: jax.Array) -> jax.Array:
+    """How many times too long the Newton step still is, at a point that lies `drop` below the start.
+
+    The step must be small beside x, and its gain beside the cost. Either alone is blind to an offset.
+    """
+    (x, cost, gradient), (step, scale, *_), eps = point, curvature, problem.eps
+    found = jnp.stack([jnp.max(jnp.abs(scale * step)), jnp.sqrt(jnp.abs(inner(gradient, step)))])
+    sizes = jnp.stack([jnp.max(jnp.abs(scale * x)), jnp.sqrt(jnp.maximum(jnp.abs(cost), drop))])
+    noise = 4 * eps * jnp.stack([jnp.sqrt(jnp.abs(cost)), norm(scale * x)])
+    sloped = jnp.any(problem.box.free(x, gradient) & (scale == 0) & (gradient != 0))
+    return jnp.where(sloped, jnp.inf, jnp.max(jnp.where(found == 0, 0, found / (tol * sizes + noise)))).astype(x.dtype)
+
+
+def is_plain_minimum(problem: Objective, point: Point, curvature: Curvature) -> jax.Array:
+    """Whether the Hessian is clearly positive, and still predicts the gradient far beyond the Newton step.
+
+    That is Kantorovich's condition, by which a minimum lies near. On an asymptote, the curvature fades within a step.
+    """
+    (x, cost, gradient), (step, scale, weak, _), box, eps = point, curvature, problem.box, problem.eps
+    free = box.free(x, gradient)
+    margin = (eps**0.5 * jnp.sqrt(jnp.abs(cost)) + 1024 * eps * norm(scale * x)) / nonzero(scale)
+    offset = 30 * step + jnp.where(free, margin * jnp.where(step == 0, noise_vector(x, 0), jnp.sign(step)), 0)
+    there = box.clip(x + offset.astype(x.dtype))
+    expected = problem.hessian_product(x)(there - x)
+    miss = jnp.where(free, problem.evaluate(there).gradient - gradient - expected, 0) / nonzero(scale)
+    holds = norm(miss) <= norm(jnp.where(free, expected, 0) / nonzero(scale)) / 4
+    responds = jnp.where(free, (scale > 0) & (jnp.abs(offset) < problem.size_of(x) / 10), gradient != 0)
+    if box.bounded:
+        responds |= box.lower == box.upper
+    # Rounding can make a well of its own, far down an asymptote.
+    goes_on = problem.cost_alone(box.clip(2 * x)) < cost - 64 * eps * jnp.abs(cost)
+    return holds & ~goes_on & jnp.all(responds) & jnp.all(weak == 0)
+
+
+def is_plain_fit(
+    problem: Residuals, x: jax.Array, model: Linearization, inverse: Inverse, noise: jax.Array
+) -> jax.Array:
+    """Whether the Jacobian is well-conditioned, and a change of each parameter by its own size would show.
+
+    `noise` is the rounding error in the residuals, relative to their norm.
+    """
+    columns, length = model.lengths[:-1], model.lengths[-1]
+    free, floor = problem.box.free(x, model.cosines), noise * nonzero(length)
+    shows = columns * problem.size_of(x) > problem.eps**0.5 * length + 30 * floor
+    is_plain = jnp.all(shows | (~free & (columns > 0))) & inverse.is_accurate(problem.eps)
+    if isinstance(model, Gram):  # an exact fit is fine, if the residuals had room to be seen
+        return is_plain & Gram.has_room(jnp.append(columns, jnp.maximum(length, floor)))
+    has_full_rank = jnp.sum(jnp.any(inverse.root != 0, axis=1)) >= jnp.sum(free & (columns > 0))
+    return has_full_rank & (is_plain | (problem.is_affine & (noise < 1e-2)))
