@@ -48,19 +48,12 @@ class Referee:
         self.cost, self.gradient, self.hessian, self.residuals, self.jacobian = (
             lambda x, function=function: np.asarray(function(x, *data)) for function in self.compiled
         )
-        cost, hessian, size = (
-            self.cost(x),
-            self.hessian(x),
-            np.maximum(abs(x), 1e-3 * np.where(start == 0, 1, abs(start))),
-        )
+        first = np.where(start == 0, 1, abs(start))
+        cost, hessian, size = self.cost(x), self.hessian(x), np.maximum(abs(x), 1e-3 * first)
         if not np.isfinite(cost + hessian.sum()):
             return False
-        explained = np.nanmin(
-            abs(
-                np.array([self.cost(np.full_like(x, 1e-100)), self.cost(x + size * (0.2 + np.arange(x.size) % 2 / 2))])
-                - cost
-            )
-        )
+        elsewhere = np.full_like(x, 1e-100), x + size * (0.2 + np.arange(x.size) % 2 / 2)
+        explained = np.nanmin([abs(self.cost(point) - cost) for point in elsewhere])
         margin = self.margins[0] * abs(cost) + self.margins[1] * explained
         scale = np.sqrt(abs(np.diag(hessian)))
         margin += np.sum((self.eps * scale * x) ** 2)  # what rounding the parameters costs
@@ -74,35 +67,30 @@ class Referee:
         if self.family.kind == KINKS and not self.family.is_squares:  # these are convex
             return True
         # Every parameter must matter, on both sides.
-        steps = np.diag(np.maximum(size, np.where(start == 0, 1, abs(start))) / 3)
+        steps = np.diag(np.maximum(size, first) / 3)
         if min(abs(self.cost(x + step) - cost) for step in [*steps, *-steps]) <= 1e-6 * margin:
             return False
-        # Terms that have grown until they dwarf the curve are on their way to cancelling at infinity.
-        has_run_off = (
-            np.max(size / np.where(start == 0, 1, abs(start))) > 50 and np.max(scale * size) ** 2 > 1e4 * explained
-        )
-        if has_run_off and np.sum(values < 1e-6) > self.family.redundant:
-            return False
-        if np.sum(values < 1e-10) <= self.family.redundant:
+        if np.sum(values < 1e-6) <= self.family.redundant:
             return True
-        pivots = set(np.argmax(abs(vectors[:, values < 1e-10]), axis=0))
-        return all(self._has_no_asymptote(x, k, size, cost, margin) for k in pivots)
+        # What has grown most must meet a rise on both sides, and what the Hessian has lost on both or on neither.
+        if np.max(size / first) > 50 and min(self.rises(x, np.argmax(size / first), size)) < margin:
+            return False
+        profiles = [self.rises(x, k, size) for k in set(np.argmax(abs(vectors[:, values < 1e-10]), axis=0))]
+        return all(min(rises) > 1e-4 * margin or max(map(abs, rises)) < margin for rises in profiles)
 
-    def _has_no_asymptote(self, x: np.ndarray, k: int, size: np.ndarray, cost: float, margin: float) -> bool:
-        """The profile of one parameter must not fall, and must be level on both sides or on neither."""
+    def rises(self, x: np.ndarray, k: Any, size: np.ndarray) -> list[float]:
+        """How the cost changes when one parameter is shrunk or grown threefold, and the others are fitted again."""
         rises = []
         for factor in 0.8, 1.25:
-            point, costs = x.copy(), [cost]
+            point, cost = x.copy(), self.cost(x)
             for _ in range(5):
                 point[k] *= factor
                 found, point = self.polish(point, size, np.arange(x.size) != k)
                 if np.any(point * x < 0):  # beyond where a term changes sign, the valley is another
                     break
-                costs.append(found)
-            if min(costs) < cost - margin:
-                return False
-            rises.append(max(costs) - cost)
-        return min(rises) > 1e-4 * margin or max(rises) < margin
+                cost = found
+            rises.append(cost - self.cost(x))
+        return rises
 
     def polish(self, x: np.ndarray, size: np.ndarray, free: Any = None) -> tuple[float, np.ndarray]:
         free = np.ones(x.size, bool) if free is None else free

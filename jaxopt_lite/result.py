@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxopt_lite.status import Outcome, Status, tally
+from jaxopt_lite.status import OnDemand, Outcome, Status, tally
 from jaxopt_lite.table import Summary
 
 _MOST_ROWS = 20
@@ -47,7 +47,7 @@ class Result(Outcome):
     history: History | None = None
     state: Any = None
     _bounds: tuple[Any, Any] | None = None  # the lower and upper limits of the flattened `x`, for `uncertainty`
-    _blame: jax.Array | None
+    _blame: Any = OnDemand(None)
 
     def _describe(self, indices: list[int]) -> list[str]:
         leaves, found = jax.tree.leaves_with_path(self.x), []

@@ -103,7 +103,7 @@ class Counts(tuple[int, ...]):
     """The same for several."""
 
 
-class _OnDemand:
+class OnDemand:
     """A field that may hold a `Count`. Returning each from the compiled call would add 4 % to a small fit."""
 
     def __init__(self, *default: Any) -> None:
@@ -135,10 +135,10 @@ def _to_device(value: Any) -> jax.Array:
 class Outcome:
     """`success` and `message`, for every kind of result."""
 
-    status: Any = _OnDemand()
-    nit: Any = _OnDemand()
-    nfev: Any = _OnDemand()
-    _blame: Any = _OnDemand(None)  # the indices of the parameters or the rows at fault, padded with -1
+    status: Any = OnDemand()
+    nit: Any = OnDemand()
+    nfev: Any = OnDemand()
+    _blame: Any  # the indices of the parameters or the rows at fault, padded with -1
 
     @property
     def success(self) -> jax.Array:

@@ -106,8 +106,10 @@ def minimize_stochastic(
 
     def result(cost: float, status: Status, record: History | None = None) -> Result:
         value = np.array(cost, steps[batches.batch_size].loss.output.dtype)
-        own, counts = _copied((x, training._replace(start=start))), map(Count, (status, epoch, training.steps))
-        return Result(own[0], *jax.device_put((value, value.copy())), *counts, jax.device_put(record), own[1])
+        own_x, state = _copied((x, training._replace(start=start)))
+        fun, total, record = jax.device_put((value, value.copy(), record))
+        counts: tuple[Any, Any, Any] = Count(status), Count(epoch), Count(training.steps)
+        return Result(own_x, fun, total, *counts, record, state)
 
     status, first, lowest = Status.COMPLETED, (x, training), (math.inf, x, training)
     with progress_bar(epochs, progress, "epoch") as bar:

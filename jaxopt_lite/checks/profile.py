@@ -19,6 +19,7 @@ from jaxopt_lite.problems.objective import Objective
 _GROWTH = 4  # of the distance, from one point of a profile to the next
 _SLACK = 16  # tolerances that still count as level, since a correction stops short of the valley floor
 _GRADUAL = 4 * _SLACK * _GROWTH**4  # tolerances: a cost that rises like a power does not get higher at once
+_MOST_NOISE = 1e3  # times that at the base. Terms that seem to grow further are factors, whose partners shrink
 _MOST_WORK = 150  # points and corrections, on one side
 _MOST_CORRECTIONS = 10
 
@@ -128,6 +129,7 @@ def follow(problem: Objective, base: Base, path: Path, sign: jax.Array, corrects
         point = box.clip(jnp.where(jnp.isfinite(wanted), wanted, x)).astype(x.dtype)
         cost = problem.cost_alone(point).astype(base.cost.dtype)
         more = jnp.fmax(rounding(eps, base.cost, base.scale * jnp.where(path.is_faded, x, point)) / base.rounding, 1)
+        more = jnp.minimum(more, _MOST_NOISE)
         found: tuple[jax.Array, ...] = point, cost, ~jnp.isnan(cost), jnp.int32(0)
         level = base.level * more
         if corrects:
@@ -155,9 +157,12 @@ def follow(problem: Objective, base: Base, path: Path, sign: jax.Array, corrects
         stride = jnp.where(is_level, stride, walk.stride / 2).astype(x.dtype)
         is_cornered = stride < last / 256
         is_spent = is_cornered | (walk.work >= _MOST_WORK) | (~is_level & (last == 0) & (4 * walk.stride < shortest))
-        is_blocked = box.bounded and (
-            jnp.any((point != x) & ((point <= box.lower) | (point >= box.upper))) | jnp.all(point == x)
-        )
+        is_blocked = jnp.zeros((), bool)
+        if box.bounded:  # a parameter has reached a bound, or the path leads through one on which it lay
+            touches = (point <= box.lower) | (point >= box.upper)
+            leads_out = (path.direction != 0) & box.blocks(x, (course.pivot_at(distance) - x[k]) * path.direction)
+            is_blocked = jnp.any(leads_out) | (is_level & jnp.any(touches & (point != x)))
+            is_blocked &= ~falls
         is_far = (distance >= longest) | jnp.any(jnp.abs(point) > jnp.maximum(overflow, 4 * jnp.abs(x)))
         # Once past the lowest point, one more at the vertex of a parabola ends the walk.
         is_past = (ending.cost < base.cost) & is_confirmed & (rise > 1)
@@ -167,13 +172,14 @@ def follow(problem: Objective, base: Base, path: Path, sign: jax.Array, corrects
             [
                 walk.is_last,
                 is_past,
+                is_blocked,
                 is_gradual & was_sudden,
                 is_gradual,
-                (is_level & is_blocked) | (is_cornered & was_sudden),
+                is_cornered & was_sudden,
                 (is_level & is_far) | (is_spent & (last > 0.1)),
                 is_spent,
             ],
-            [Side.RISE, Side.OPEN, Side.TAIL, Side.RISE, Side.EDGE, Side.FLAT, Side.LOST],
+            [Side.RISE, Side.OPEN, Side.EDGE, Side.TAIL, Side.RISE, Side.EDGE, Side.FLAT, Side.LOST],
             Side.OPEN,
         )
         moved = jnp.concatenate([walk.points[1:], point[None]]), jnp.append(walk.distances[1:], distance)

@@ -23,7 +23,8 @@ from jaxopt_lite.status import Status
 # Each outweighs those before it. A lower point outweighs any failure, since the solve goes on from there.
 _GRAVITY = np.array([Status.CONVERGED, Status.STALLED, Status.PLATEAU, Status.DIVERGED, Status.RUNNING], np.int32)
 _FAR = 2  # times its size: a parameter that can move so far at no cost is free to go on
-_RUN_OFF = 1e3  # times its start, or for the square of its term, times what all parameters achieve
+_RUN_OFF = 1e3  # times its start
+_DWARFS = 10  # times the effect of all parameters together: a term so large is being cancelled
 
 
 class Finding(NamedTuple):
@@ -93,7 +94,7 @@ def _read(problem: Objective, base: Base, path: Path, ends: Ending, is_exact: ja
     is_open = (sides == Side.FLAT) & (jnp.any(travel > _FAR, axis=1) | has_tail)
     # Far out on an asymptote, rounding and overflow can put an end to the level side too.
     is_huge = jnp.abs(x) > _RUN_OFF * problem.size_of(0 * x)
-    is_huge |= (base.scale * x) ** 2 > _RUN_OFF * base.height
+    is_huge |= (base.scale * x) ** 2 > _DWARFS**2 * base.height
     has_run_off = jnp.any((travel > 1) & is_huge, axis=1) & jnp.any(sides != Side.FLAT)
     is_asymptote = (jnp.any(is_open) & rises) | jnp.any(has_run_off)
     level_end = jnp.argmax(is_open | has_run_off)

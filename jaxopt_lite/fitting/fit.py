@@ -19,7 +19,7 @@ from jaxopt_lite.fitting.statistics import Statistics, from_scipy, t_quantile, t
 from jaxopt_lite.inputs import as_floats, require_aligned
 from jaxopt_lite.problems.derivatives import jacobian_of
 from jaxopt_lite.result import History, is_readable
-from jaxopt_lite.status import Count, Outcome, Status
+from jaxopt_lite.status import Count, OnDemand, Outcome, Status
 from jaxopt_lite.table import Summary, join
 
 
@@ -77,7 +77,7 @@ class Fit(Outcome):
     _read: Sequence[Any] = field(default=(), kw_only=True)  # traced values that the model read
     _evidence: Any = field(default=None, kw_only=True)  # for `barely_determined`, or the flags themselves
     _: KW_ONLY
-    _blame: jax.Array | None
+    _blame: Any = OnDemand(None)
 
     @property
     def names(self) -> tuple[str, ...]:

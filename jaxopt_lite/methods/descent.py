@@ -147,8 +147,10 @@ class Descent(Method):
 
         found = jnp.any(target != x)
         try_zero = (status == Status.RUNNING) & ~found & ~watch.tried_zero & problem.has_vanished(x, tol)
-        target = jnp.where(found, target, problem.box.clip(jnp.zeros_like(x)))
-        there = when(found | try_zero, lambda _: problem.evaluate(target), point)
+        # The tolerance is for all parameters together. One that is far smaller than the rest gets a last Newton step.
+        polishes = is_plain & jnp.any(jnp.abs(curvature.step) > 100 * tol * jnp.abs(x))
+        target = jnp.where(found, target, problem.box.clip(jnp.where(polishes, x + curvature.step, 0)))
+        there = when(found | try_zero | polishes, lambda _: problem.evaluate(target), point)
         point = select(there.finite & (found | (there.cost <= point.cost)), there, point)
         watch = watch._replace(idle=jnp.where(found, 0, watch.idle), tried_zero=watch.tried_zero | try_zero)
         return State(point, memory, watch, lowest, blame), status

@@ -126,3 +126,12 @@ def test_more_unknowns_than_residuals():
 def test_inequalities_that_are_met_are_an_exact_fit():
     result = jl.least_squares(lambda p: jnp.maximum(jnp.stack([1 - p[0] * p[1], p[0] - 3]), 0), [5, 0.1])
     assert result.cost < 1e-28
+
+
+def test_a_redundancy_that_ends_on_a_bound():
+    def model(x, a, b, k):
+        return (a + b) * jnp.exp(-k * x)
+
+    for start in [1, 0, 0.1], [5, 0.1, 0.1], [0, 0, 0.1], [9, 4, 0.01]:
+        fit = jl.curve_fit(model, X, 2 * np.exp(-X / 50), start, bounds=(0, 10))
+        assert_allclose([fit["a"] + fit["b"], fit["k"]], [2, 0.02])
