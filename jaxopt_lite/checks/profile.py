@@ -5,6 +5,7 @@ follows a valley however that bends.
 """
 
 import enum
+import math
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jax import lax
 
 from jaxopt_lite.checks.resolution import rounding
 from jaxopt_lite.engine.control import select, when
+from jaxopt_lite.engine.dependence import Dependence
 from jaxopt_lite.problems.linear_algebra import inner, nonzero, vecmat
 from jaxopt_lite.problems.objective import Objective
 
@@ -117,6 +119,8 @@ def follow(problem: Objective, base: Base, path: Path, sign: jax.Array, corrects
     through_zero = jnp.arcsinh(jnp.abs(x[k]) / course.knee) + jnp.arcsinh(2 * unit / course.knee)
     longest = jnp.where(path.is_small & (sign < 0), through_zero, longest).astype(x.dtype)
 
+    if Dependence.FADES not in problem.dependence:  # a level part between two corners may be of any width
+        longest = jnp.where(path.is_faded, longest - math.log(eps) / 2, longest)
     overflow = float(jnp.finfo(x.dtype).max) ** 0.8  # nearly
 
     def visit(walk: _Walk, distance: jax.Array) -> tuple[jax.Array, ...]:
@@ -162,6 +166,7 @@ def follow(problem: Objective, base: Base, path: Path, sign: jax.Array, corrects
             touches = (point <= box.lower) | (point >= box.upper)
             leads_out = (path.direction != 0) & box.blocks(x, (course.pivot_at(distance) - x[k]) * path.direction)
             is_blocked = jnp.any(leads_out) | (is_level & jnp.any(touches & (point != x)))
+            is_blocked |= is_gradual & jnp.any(touches & (~path.held | (point != x)))
             is_blocked &= ~falls
         is_far = (distance >= longest) | jnp.any(jnp.abs(point) > jnp.maximum(overflow, 4 * jnp.abs(x)))
         # Once past the lowest point, one more at the vertex of a parabola ends the walk.

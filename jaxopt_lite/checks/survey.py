@@ -37,7 +37,7 @@ class Finding(NamedTuple):
 
 def survey(problem: Objective, base: Base, doubts: Suspects, corrects: bool, skip: jax.Array) -> Finding:
     """Profile each direction in doubt. The status is CONVERGED if none shows a fault, or if told to `skip` them."""
-    is_exact = (jnp.abs(base.cost) <= base.level) & (not problem.seeks_zero)
+    is_exact = jnp.abs(base.cost) <= base.level
 
     def profile(carry: tuple[jax.Array, Finding]) -> tuple[jax.Array, Finding]:
         pending, before = carry
@@ -50,7 +50,9 @@ def survey(problem: Objective, base: Base, doubts: Suspects, corrects: bool, ski
         lowest = jnp.argmin(ends.cost)
         lower = Finding(jnp.int32(Status.RUNNING), ends.x[lowest], blame & False, ends.cost[lowest], before.walls)
         found = select(lower.cost < before.cost, lower, select(is_graver, found, before))
-        is_wall = path.is_own & doubts.dependent[path.pivot] & jnp.all(ends.side != Side.FLAT)
+        is_wall = (
+            path.is_own & doubts.dependent[path.pivot] & jnp.all((ends.side != Side.FLAT) & (ends.side != Side.EDGE))
+        )
         is_polished = is_wall & jnp.all(ends.side == Side.RISE) & (found.status == Status.CONVERGED)
         found = found._replace(x=jnp.where(is_polished, _bottom(problem, base, path, ends), found.x))
         return pending.at[row].set(False), found._replace(walls=found.walls.at[path.pivot].max(is_wall))
@@ -66,13 +68,13 @@ def survey(problem: Objective, base: Base, doubts: Suspects, corrects: bool, ski
     found = lax.while_loop(going, profile, start)[1]
 
     is_plateau = found.status == Status.PLATEAU
-    if problem.dependence > Dependence.AFFINE:  # or else what is flat here is flat everywhere
+    if Dependence.BENDS in problem.dependence:  # or else what is flat here is flat everywhere
         is_plateau = when(
             is_plateau & is_exact, lambda _: _responds_nearby(problem, base, found.blame), is_plateau & False
         )
     found = select(is_plateau, found._replace(status=jnp.int32(Status.CONVERGED)), found)
     # Two profiles that rise do not show that nothing between them falls, and here the curvature cannot either.
-    is_hidden = (found.status == Status.CONVERGED) & (jnp.sum(found.walls) > 1) & ~is_exact
+    is_hidden = (found.status == Status.CONVERGED) & (jnp.sum(found.walls) > 1) & ~is_exact & corrects
     return select(is_hidden, found._replace(status=jnp.int32(Status.STALLED), blame=found.walls), found)
 
 
@@ -102,9 +104,12 @@ def _read(problem: Objective, base: Base, path: Path, ends: Ending, is_exact: ja
     is_alone, is_level = jnp.all(path.held | (travel < 0.1)), jnp.any(sides == Side.FLAT)
     # Residuals that are clipped to zero, as in max(x, 0), have an edge where they begin again.
     is_dead = path.is_faded & is_alone & is_level & ~rises & ~(is_exact & jnp.any(sides == Side.EDGE))
+    is_attained = jnp.zeros((), bool)
+    if Dependence.FADES not in problem.dependence:  # a level part is then exactly so, and ends at a corner
+        has_tail, is_attained = jnp.zeros((), bool), is_exact & (Dependence.KINKS in problem.dependence)
     status = jnp.select(
         [
-            ~path.is_own & ~(path.is_ray & is_asymptote),
+            is_attained | (~path.is_own & ~(path.is_ray & is_asymptote)),
             is_asymptote & is_onward,
             is_asymptote | is_dead | has_tail,
             jnp.any(sides == Side.LOST) & ~is_level & ~is_exact,

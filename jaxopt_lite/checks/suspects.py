@@ -27,9 +27,9 @@ class Suspects(NamedTuple):
     faded: jax.Array  # those for which that holds of their starts too
     dependent: jax.Array  # those whose effect others undo, to rounding
     gain: jax.Array  # that a Newton step promises in the parameters that are beyond doubt
-    directions: (
-        jax.Array
-    )  # one to a row; a row of zeros stands for none. The last three are rays, the last of all parameters
+    is_sloped: jax.Array  # in any parameter
+    # One to a row, and a row of zeros stands for none. The last three are rays, the very last of all parameters.
+    directions: jax.Array
     pivots: jax.Array  # of the first rows, which belong to single parameters
 
     def path(self, problem: Objective, x: jax.Array, row: jax.Array) -> Path:
@@ -60,30 +60,57 @@ def find(problem: Objective, point: Point, shape: Quadratic | Curvature, level: 
     free &= ~unread_elements(problem.cost, x)
     small, faded = (~(shape.scale * size > 10 * jnp.sqrt(level)) for size in (jnp.abs(x), problem.size_of(x)))
     if isinstance(shape, Quadratic):
-        return _from_matrix(problem, shape, free, small, faded)
+        return _from_matrix(problem, shape, free, small, faded, level)
     held = free & (faded | _is_unsettled(x, shape.step))
     pivots, chosen = _first(held, faded, shape.step, problem.size_of(x), _MOST_SAMPLED)
     own = ((jnp.arange(x.size) == pivots[:, None]) & chosen[:, None]).astype(x.dtype)
     directions = jnp.vstack([own, shape.step, shape.weak, _rays(problem, held * x), free * x])
     gain = jnp.abs(inner(point.gradient, shape.step)) / 2
-    return Suspects(held, held, small, faded, jnp.zeros_like(held), gain, directions, pivots)
+    return Suspects(held, held, small, faded, jnp.zeros_like(held), gain, gain > level, directions, pivots)
 
 
-def _from_matrix(problem: Objective, local: Quadratic, free: jax.Array, small: jax.Array, faded: jax.Array) -> Suspects:
+def _from_matrix(
+    problem: Objective, local: Quadratic, free: jax.Array, small: jax.Array, faded: jax.Array, level: jax.Array
+) -> Suspects:
     x, unit, whole = local.x, nonzero(local.scale), local.eliminate(free)
     held = free & (faded | ~whole.solved)
     weak = held | (free & (whole.curvatures < problem.eps**0.5))
     doubtful = weak | (free & _is_unsettled(x, whole.step))
-    pivots, chosen = _first(doubtful, held, whole.step, problem.size_of(x), _MOST_DENSE)
+    dependent = held & ~faded
+    if problem.has_fixed_rank:
+        is_lasting = when(
+            jnp.any(dependent), lambda _: _keeps_rank(problem, x, free & ~faded, whole.solved), held[0] & False
+        )
+        dependent &= ~is_lasting
+    is_suspect = doubtful & (faded | whole.solved | dependent)
+    pivots, chosen = _first(is_suspect, held, whole.step, problem.size_of(x), _MOST_DENSE)
 
-    def alone(k: jax.Array) -> jax.Array:
-        return local.eliminate(free & ~held & (jnp.arange(x.size) != k)).directions[k] / unit
+    def alone(choice: tuple[jax.Array, jax.Array]) -> jax.Array:
+        k, is_chosen = choice
+        return local.eliminate(is_chosen & free & ~held & (jnp.arange(x.size) != k)).directions[k] / unit
 
     rest = local.eliminate(free & ~doubtful)
-    bend = _most_concave(problem, local, weak[:, None] * rest.directions / unit)
-    rays = matmul(_rays(problem, doubtful * x) * unit, rest.directions) / unit
-    directions = jnp.vstack([lax.map(alone, pivots) * chosen[:, None], whole.step, bend, rays, free * x])
-    return Suspects(held | ~free, doubtful | ~free, small, faded, held & ~faded, rest.gain, directions, pivots)
+    bend = _most_concave(problem, local, (weak & jnp.any(is_suspect))[:, None] * rest.directions / unit)
+    rays = matmul(_rays(problem, doubtful * x * jnp.any(is_suspect)) * unit, rest.directions) / unit
+    # A slope that is left counts as if it met the least curvature that is not weak.
+    total = whole.gain + jnp.sum(jnp.where(free & ~whole.solved, whole.slopes, 0) ** 2) / problem.eps**0.5
+    is_sloped = ~(total <= level) | jnp.any(free & faded & (local.gradient != 0))
+    step = jnp.where(is_sloped | jnp.any(is_suspect), whole.step, 0)
+    directions = jnp.vstack([lax.map(alone, (pivots, chosen)) * chosen[:, None], step, bend, rays, free * x])
+    return Suspects(held | ~free, doubtful | ~free, small, faded, dependent, rest.gain, is_sloped, directions, pivots)
+
+
+def _keeps_rank(problem: Objective, x: jax.Array, allowed: jax.Array, solved: jax.Array) -> jax.Array:
+    """Whether the Jacobian has no more rank at unrelated points. What it lacks is then a redundancy."""
+
+    def rank(point: jax.Array) -> jax.Array:
+        local = problem.quadratic(problem.box.clip(point))
+        is_seen = jnp.all(~allowed | ((local.scale > 0) & (local.scale < jnp.inf)))
+        return jnp.where(is_seen, jnp.sum(local.eliminate(allowed).solved), x.size + 1)
+
+    shares = jax.vmap(lambda seed: jnp.abs(noise_vector(x, seed)))(jnp.arange(4, 7))
+    points = shares * jnp.stack([x, x / 100, jnp.where(x < 0, -1, 1) * problem.size_of(0 * x)])
+    return jnp.all(lax.map(rank, points) <= jnp.sum(solved & allowed))
 
 
 def _most_concave(problem: Objective, local: Quadratic, rows: jax.Array) -> jax.Array:

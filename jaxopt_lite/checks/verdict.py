@@ -21,6 +21,7 @@ from jaxopt_lite.problems.quadratic import Quadratic
 from jaxopt_lite.status import ON_KINK, Status
 
 MOST_CORRECTED = 100  # parameters; with more, a Newton step for each point of a profile takes too long
+MOST_DENSE = 256  # parameters for which `minimize` forms the Hessian of a point in doubt
 _STRICT_ROUNDS = 3  # in which any fall above rounding counts, however far below the tolerance
 _MOST_ROUNDS = 40
 
@@ -50,18 +51,19 @@ def examine(
     status = jnp.where(is_stationary, Status.CONVERGED, Status.STALLED)
 
     corrects = isinstance(shape, Quadratic) and x.size <= MOST_CORRECTED
-    if problem.dependence == Dependence.ANY:
-        is_free = problem.box.free(x, point.gradient)
+    if Dependence.KINKS in problem.dependence:
         if corrects:
             assert isinstance(shape, Quadratic)
             status, base, doubts = when(
-                jnp.any(is_free & (point.gradient != 0)),
+                doubts.is_sloped,
                 lambda found: _onto_kink(problem, shape, resolution, *found),
                 (jnp.int32(status), base, doubts),
             )
         else:  # a steep slope with no lower point beyond it lies on a kink, which cannot be shown to be a minimum
             is_steep = jnp.abs(point.gradient) * problem.size_of(x) > problem.loose(tol) * resolution.height
-            status = jnp.where(jnp.any(is_steep & is_free & doubts.held), Status.STALLED, status)
+            status = jnp.where(
+                jnp.any(is_steep & problem.box.free(x, point.gradient) & doubts.held), Status.STALLED, status
+            )
 
     finding = survey(problem, base, doubts, corrects, skip=status == Status.RUNNING)
     verdict = select(

@@ -20,7 +20,7 @@ def chosen_platform() -> str | None:
 
 
 def on_cpu() -> bool:
-    return (chosen_platform() or jax.default_backend()) == "cpu"
+    return not has_accelerator() or (chosen_platform() or jax.default_backend()) == "cpu"
 
 
 def beside(data: Any) -> contextlib.AbstractContextManager[Any]:

@@ -25,6 +25,7 @@ from jaxopt_lite.status import MOST_BLAMED, ON_KINK, RETRY, Count, Counts, Statu
 
 _FIRST_SLICE = 256  # iterations at most: new data may make them slower than they were last time
 _COUNTS = 3 + MOST_BLAMED
+_NOBODY = Counts([-1] * MOST_BLAMED)
 _RUNNING = int(Status.RUNNING)
 
 # Sees the solution after each slice; a true return value stops the run.
@@ -51,14 +52,13 @@ def run_in_slices(
             controls = _controls(tol, maxiter, min(nit + (1 if each_iteration else steps), maxiter), fresh)
             started = time.perf_counter()
             carry, x, details, cost, history = solver.slice(leaves, *carry, earlier, *controls)
-            status, done, nfev, *blame = map(int, np.asarray(carry[0][0])[:_COUNTS].tolist())
+            counts = np.asarray(carry[0][0]).item
+            status, done, nfev = Count(counts(0)), Count(counts(1)), Count(counts(2))
+            blame = _NOBODY if counts(3) < 0 else Counts(int(counts(i)) for i in range(3, _COUNTS))
             seconds = time.perf_counter() - started
             if status in (_RUNNING, RETRY) or seconds > SLICE_SECONDS or solver.is_shared:
                 steps = solver.pace = steps_per_slice(done - nit, agreed(seconds, carry[0][0]))
-            solution, nit = (
-                Solution(x, details, cost, Count(status), Count(done), Count(nfev), history, Counts(blame)),
-                done,
-            )
+            solution, nit = Solution(x, details, cost, status, done, nfev, history, blame), int(done)
             if observer is not None and status != RETRY and observer(solution) and status == _RUNNING:
                 return solution._replace(status=Count(Status.STOPPED)), Status.STOPPED
             fresh = False

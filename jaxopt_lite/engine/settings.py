@@ -47,7 +47,7 @@ def standard_modes(function: Callable[Arguments, Returned]) -> Callable[Argument
 
     @functools.wraps(function)
     def standard(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
-        checks = [(setting, setting.value) for setting, off in _STANDARD if (setting.value or off) != off]
+        checks = [(setting, value) for setting, off in _STANDARD if (value := setting.value) and value != off]
         if _is_jit_disabled():
             checks.append((jax.disable_jit, True))
         if not checks and not has_accelerator():

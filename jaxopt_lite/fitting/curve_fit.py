@@ -136,8 +136,8 @@ def _fit(design: Design, values: Any, evidence: Evidence, solution: Solution) ->
         if history is not None:
             rows = jnp.broadcast_to(values, (len(history.x), len(values)))
             history = history._replace(x=rows.at[:, np.array(design.free)].set(history.x))
-    kept = {"_read": design.model.f.tracers, "_evidence": evidence, "_blame": blame}
-    return Fit(params, cov, status, nit, nfev, history, bounds_met, statistics, design, **kept)
+    fields = params, cov, status, nit, nfev, history, bounds_met, statistics, design
+    return Fit(*fields, _read=design.model.f.tracers, _evidence=evidence, _blame=blame)
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -31,16 +31,18 @@ class Parameters(NamedTuple):
 
 
 def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Parameters:
-    if hasattr(p0, "_fields") and set(p0._fields) == set(names := parameter_names(f, len(p0))):
-        p0 = [getattr(p0, name) for name in names]
-    p0 = _labels_as_keys(p0, ())
-    guessed = p0 is None or isinstance(p0, Mapping)
+    guessed = False
+    if type(p0) is not np.ndarray:
+        if hasattr(p0, "_fields") and set(p0._fields) == set(names := parameter_names(f, len(p0))):
+            p0 = [getattr(p0, name) for name in names]
+        p0 = _labels_as_keys(p0, ())
+        guessed = p0 is None or isinstance(p0, Mapping)
     if guessed:
         names = parameter_names(f, None)
         given = {} if p0 is None else default_values(f) | _by_name(p0, "p0", names)
         start = _vector([given.get(name, 1) for name in names], "p0")
     else:
-        start = as_floats(p0, "p0").reshape(-1)
+        start = as_floats(p0, "p0").ravel()
         names = parameter_names(f, len(start))
     start, everything = as_start(start, "p0"), tuple(range(len(names)))
     if bounds is None and fixed is None:

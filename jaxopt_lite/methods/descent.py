@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxopt_lite.checks import plain
 from jaxopt_lite.checks.set_length import has_blown_up
-from jaxopt_lite.checks.verdict import MOST_CORRECTED, Verdict, examine
+from jaxopt_lite.checks.verdict import MOST_CORRECTED, MOST_DENSE, Verdict, examine
 from jaxopt_lite.engine.control import select, when
 from jaxopt_lite.engine.loop import Method, Report
 from jaxopt_lite.methods.line_search import Move
@@ -17,7 +17,7 @@ from jaxopt_lite.problems.linear_algebra import nonzero, norm
 from jaxopt_lite.problems.objective import Objective, Point
 from jaxopt_lite.status import RETRY, REVIEW, Status, has_failed
 
-_MOST_DENSE = 32  # parameters; sampling the Hessian takes about as many products as this
+_MOST_UNSAMPLED = 32  # parameters; sampling the Hessian takes about as many products as this
 
 
 class Watch(NamedTuple):
@@ -112,7 +112,7 @@ class Descent(Method):
         x = point.x
         curvature = (
             dense_curvature(problem, point)
-            if x.size <= _MOST_DENSE
+            if x.size <= _MOST_UNSAMPLED
             else sampled_curvature(problem, point, 1e-3, 200, 20)
         )
         enough = jnp.where(watch.stalled, problem.loose(tol), tol)
@@ -136,7 +136,7 @@ class Descent(Method):
         if problem.is_careful:
 
             def look(_: Verdict) -> Verdict:
-                shape = problem.quadratic(x) if x.size <= MOST_CORRECTED else curvature
+                shape = problem.quadratic(x) if x.size <= MOST_DENSE else curvature
                 return examine(problem, point, shape, tol, watch.rounds)
 
             status, target, blame = when(in_doubt, look, Verdict.of(status, x))

@@ -33,6 +33,7 @@ class Objective(Problem):
 
     is_careful: bool = field(metadata=STATIC, default=False, kw_only=True)
 
+    has_fixed_rank = False  # whether a redundancy leaves `quadratic` singular at every point, and not only at minima
     seeks_zero = False  # whether only a cost of zero will do
 
     def careful(self) -> Self | None:

@@ -35,6 +35,8 @@ class Residuals(Objective):
 
     loss: Loss | None
 
+    has_fixed_rank = True
+
     @property
     def form(self) -> type[Linearization]:
         return Triangle if self.is_careful else Gram
@@ -51,7 +53,7 @@ class Residuals(Objective):
     @property
     def is_affine(self) -> bool:
         """Whether the cost is exactly the quadratic that the linearization gives."""
-        return self.loss is None and self.dependence <= Dependence.AFFINE
+        return self.loss is None and Dependence.BENDS not in self.dependence
 
     def residuals(self, x: jax.Array) -> list[jax.Array]:
         """The residuals as real arrays."""

@@ -1,5 +1,6 @@
 """An asymptote is told from a minimum and from a harmless redundancy, and the message names who is at fault."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -135,3 +136,32 @@ def test_a_redundancy_that_ends_on_a_bound():
     for start in [1, 0, 0.1], [5, 0.1, 0.1], [0, 0, 0.1], [9, 4, 0.01]:
         fit = jl.curve_fit(model, X, 2 * np.exp(-X / 50), start, bounds=(0, 10))
         assert_allclose([fit["a"] + fit["b"], fit["k"]], [2, 0.02])
+
+
+def test_nonnegative_factors_with_many_redundant_directions():
+    def residuals(p, table):
+        return p[0] @ p[1] - table
+
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        table = rng.uniform(size=(4, 2)) @ rng.uniform(size=(2, 3)) + rng.normal(0, 1e-3, (4, 3))
+        result = jl.least_squares(
+            residuals, (rng.uniform(size=(4, 2)), rng.uniform(size=(2, 3))), (table,), bounds=(0, 9)
+        )
+        assert_allclose(2 * result.cost, np.linalg.svd(table)[1][2] ** 2, rtol=1e-6)
+
+
+def test_a_hinge_loss_attains_its_zero():
+    def cost(w, signed):
+        return jnp.sum(jax.nn.relu(1 - signed @ w) ** 2)
+
+    for features in np.random.default_rng(0).normal(size=(20, 40, 3)):
+        assert jl.minimize(cost, np.zeros(3), (features * np.sign(features @ [1, 2, 3])[:, None],)).cost < 1e-14
+
+
+def test_a_reference_group_with_no_events_among_many():
+    def cost(w, counts):
+        logs = w[0] + jnp.append(0, w[1:])
+        return jnp.sum(jnp.exp(logs) - counts * logs)
+
+    assert has_no_minimum(jl.minimize, cost, np.zeros(120), (np.r_[0, 1.0 + np.arange(119) % 7],))

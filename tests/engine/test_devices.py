@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxopt_lite as jl
-from jaxopt_lite.engine.devices import on_cpu
+from jaxopt_lite.engine.devices import has_accelerator, on_cpu
 
 T = np.linspace(0, 2, 9, dtype=np.float32)
 START = np.ones(2, np.float32)
@@ -38,8 +38,10 @@ def test_the_example_gives_one_answer_on_one_process_or_two(python):
 def gpu_choices(monkeypatch):
     """The library's choices for a GPU, whatever runs them."""
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    has_accelerator.cache_clear()
     jax.clear_caches()
     yield
+    has_accelerator.cache_clear()
     jax.clear_caches()
 
 
