@@ -30,11 +30,13 @@ class Side(enum.IntEnum):
     """What the profile does on one side of the point."""
 
     OPEN = 0  # not known yet
-    FLAT = 1  # it stays level, as far as it can be followed
+    FLAT = 1  # it stays level to the end
     RISE = 2  # it rises like a power of the distance, as beside a minimum
     TAIL = 3  # it is level and then soars, like an exponential seen from far down its tail
-    EDGE = 4  # it is level up to a bound, a corner or the end of a valley
-    LOST = 5  # it cannot be followed
+    EDGE = 4  # it is level up to a corner, or to the end of a valley
+    BOUND = 5  # it is level up to a bound
+    DIM = 6  # it is level for some way, and then cannot be followed
+    LOST = 7  # it cannot be followed at all
 
 
 class Path(NamedTuple):
@@ -46,7 +48,9 @@ class Path(NamedTuple):
     is_small: jax.Array  # the pivot is as good as zero, which is then no special value for it
     is_faded: jax.Array  # it has no effect of its own
     is_own: jax.Array  # no other parameter is driven
-    is_ray: jax.Array  # several are, in proportion to their values. Any other mixture can only show a fall
+    is_ray: (
+        jax.Array
+    )  # several are, in proportion to their values. Any other mixture is too rough to show a slight rise
 
 
 class Base(NamedTuple):
@@ -173,20 +177,18 @@ def follow(problem: Objective, base: Base, path: Path, sign: jax.Array, corrects
         is_past = (ending.cost < base.cost) & is_confirmed & (rise > 1)
         vertex = _vertex(jnp.stack([ending.x[k], point[k]]) - x[k], jnp.stack([ending.cost, cost]) - base.cost)
         stride = jnp.where(is_past, course.distance_to(x[k] + vertex) - jnp.where(is_level, distance, last), stride)
-        side = jnp.select(
-            [
-                walk.is_last,
-                is_past,
-                is_blocked,
-                is_gradual & was_sudden,
-                is_gradual,
-                is_cornered & was_sudden,
-                (is_level & is_far) | (is_spent & (last > 0.1)),
-                is_spent,
-            ],
-            [Side.RISE, Side.OPEN, Side.EDGE, Side.TAIL, Side.RISE, Side.EDGE, Side.FLAT, Side.LOST],
-            Side.OPEN,
-        )
+        outcomes = [
+            (walk.is_last, Side.RISE),
+            (is_past, Side.OPEN),
+            (is_blocked, Side.BOUND),
+            (is_gradual & was_sudden, Side.TAIL),
+            (is_gradual, Side.RISE),
+            (is_cornered & was_sudden, Side.EDGE),
+            (is_level & is_far, Side.FLAT),
+            (is_spent & (last > 0.1), Side.DIM),
+            (is_spent, Side.LOST),
+        ]
+        side = jnp.select([holds for holds, _ in outcomes], [side for _, side in outcomes], Side.OPEN)
         moved = jnp.concatenate([walk.points[1:], point[None]]), jnp.append(walk.distances[1:], distance)
         points, distances = select(is_level, moved, (walk.points, walk.distances))
         is_kept = falls | (is_level & (ending.cost == base.cost))

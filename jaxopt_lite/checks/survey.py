@@ -50,9 +50,7 @@ def survey(problem: Objective, base: Base, doubts: Suspects, corrects: bool, ski
         lowest = jnp.argmin(ends.cost)
         lower = Finding(jnp.int32(Status.RUNNING), ends.x[lowest], blame & False, ends.cost[lowest], before.walls)
         found = select(lower.cost < before.cost, lower, select(is_graver, found, before))
-        is_wall = (
-            path.is_own & doubts.dependent[path.pivot] & jnp.all((ends.side != Side.FLAT) & (ends.side != Side.EDGE))
-        )
+        is_wall = path.is_own & doubts.dependent[path.pivot] & jnp.all(_is(ends.side, Side.RISE, Side.TAIL, Side.LOST))
         is_polished = is_wall & jnp.all(ends.side == Side.RISE) & (found.status == Status.CONVERGED)
         found = found._replace(x=jnp.where(is_polished, _bottom(problem, base, path, ends), found.x))
         return pending.at[row].set(False), found._replace(walls=found.walls.at[path.pivot].max(is_wall))
@@ -78,6 +76,10 @@ def survey(problem: Objective, base: Base, doubts: Suspects, corrects: bool, ski
     return select(is_hidden, found._replace(status=jnp.int32(Status.STALLED), blame=found.walls), found)
 
 
+def _is(sides: jax.Array, *kinds: Side) -> jax.Array:
+    return jnp.any(sides[:, None] == np.array(kinds, np.int32), axis=1)
+
+
 def _bottom(problem: Objective, base: Base, path: Path, ends: Ending) -> jax.Array:
     """A Newton step along a profile whose curvature the Hessian has lost. Slopes place a minimum better than values."""
     shift = -inner(base.gradient, path.direction) / jnp.mean(ends.curvature)
@@ -91,28 +93,34 @@ def _read(problem: Objective, base: Base, path: Path, ends: Ending, is_exact: ja
     """The status that the two sides of one profile show, and the parameters to blame for it."""
     x, k, sides = base.x, path.pivot, ends.side
     travel = jnp.abs(ends.x - x) / problem.size_of(x)
-    rises, has_tail = jnp.any((sides == Side.RISE) | (sides == Side.TAIL)), jnp.any(sides == Side.TAIL)
-    # A level side on which nothing grows ends at zero, like one that ends at a bound.
-    is_open = (sides == Side.FLAT) & (jnp.any(travel > _FAR, axis=1) | has_tail)
+    rises, has_tail = jnp.any(_is(sides, Side.RISE, Side.TAIL)), jnp.any(sides == Side.TAIL)
+    is_attained = jnp.zeros((), bool)
+    if Dependence.FADES not in problem.dependence:  # a level part is then exactly so, and ends at a corner
+        has_tail, is_attained = is_attained, is_exact & (Dependence.KINKS in problem.dependence)
+    # A level side on which nothing grows, or dwindles with the pivot, ends at zero, like one that ends at a bound.
+    is_level = _is(sides, Side.FLAT, Side.DIM)
+    dwindles = ~path.held & (100 * jnp.abs(ends.x) < jnp.abs(x)) & (base.scale * jnp.abs(x) > 10 * jnp.sqrt(base.level))
+    is_open = is_level & (jnp.any((travel > _FAR) | dwindles, axis=1) | has_tail)
+    if Dependence.KINKS not in problem.dependence:  # no smooth minimum has a level side, wherever that ends
+        is_open |= sides == Side.EDGE
     # Far out on an asymptote, rounding and overflow can put an end to the level side too.
     is_huge = jnp.abs(x) > _RUN_OFF * problem.size_of(0 * x)
     is_huge |= (base.scale * x) ** 2 > _DWARFS**2 * base.height
-    has_run_off = jnp.any((travel > 1) & is_huge, axis=1) & jnp.any(sides != Side.FLAT)
+    has_run_off = jnp.any((travel > jnp.where(sides == Side.DIM, 0.1, 0.5)[:, None]) & is_huge, axis=1) & jnp.any(
+        sides != Side.FLAT
+    )
     is_asymptote = (jnp.any(is_open) & rises) | jnp.any(has_run_off)
-    level_end = jnp.argmax(is_open | has_run_off)
+    level_end = jnp.argmax(jnp.where(is_open | has_run_off, travel[:, k], -1))
     is_onward = (ends.x[level_end, k] - x[k]) * (x - problem.start)[k] > 0
-    is_alone, is_level = jnp.all(path.held | (travel < 0.1)), jnp.any(sides == Side.FLAT)
+    is_alone = jnp.all(path.held | (travel < 0.1))
     # Residuals that are clipped to zero, as in max(x, 0), have an edge where they begin again.
-    is_dead = path.is_faded & is_alone & is_level & ~rises & ~(is_exact & jnp.any(sides == Side.EDGE))
-    is_attained = jnp.zeros((), bool)
-    if Dependence.FADES not in problem.dependence:  # a level part is then exactly so, and ends at a corner
-        has_tail, is_attained = jnp.zeros((), bool), is_exact & (Dependence.KINKS in problem.dependence)
+    is_dead = path.is_faded & is_alone & jnp.any(is_level) & ~rises & ~(is_exact & jnp.any(sides == Side.EDGE))
     status = jnp.select(
         [
-            is_attained | (~path.is_own & ~(path.is_ray & is_asymptote)),
+            is_attained | (~path.is_own & ~((path.is_ray | has_tail) & is_asymptote)),
             is_asymptote & is_onward,
             is_asymptote | is_dead | has_tail,
-            jnp.any(sides == Side.LOST) & ~is_level & ~is_exact,
+            jnp.any(sides == Side.LOST) & ~jnp.any(is_level) & ~is_exact,
         ],
         [Status.CONVERGED, Status.DIVERGED, Status.PLATEAU, Status.STALLED],
         Status.CONVERGED,

@@ -60,14 +60,18 @@ def sampled_curvature(problem: Objective, point: Point, accuracy: float, most: i
 
     def explore(task: tuple[Any, ...]) -> tuple[jax.Array, ...]:
         found = conjugate_gradients(scaled, *task)
-        weak = jnp.where(found.curvature < problem.eps**0.5, found.direction / norm(found.direction), 0)
+        weak = jnp.where(found.curvature < problem.eps**0.4, found.direction / norm(found.direction), 0)
         return shrink * found.solution, shrink * weak, found.curvature
 
     if not search:
         step, weak, lowest = explore((-shrink * point.gradient, accuracy, most))
         return Curvature(step, scale, weak[None], lowest)
     # On a line of symmetry the gradient never shows the way off a saddle. A random start does.
-    starts = jnp.stack([-shrink * point.gradient, free * noise_vector(x, 99)])
+    # An asymptote lies along the way that the solve has come.
+    way = scale * (x - problem.start)
+    starts = jnp.stack(
+        [-shrink * point.gradient, free * (noise_vector(x, 99) + way * x.size**0.5 / nonzero(norm(way)))]
+    )
     steps, weak, lowest = lax.map(
         explore, (starts, jnp.array([accuracy, 0.1 / x.size**0.5]), jnp.array([most, search]))
     )
