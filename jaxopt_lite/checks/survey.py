@@ -106,15 +106,15 @@ def _read(problem: Objective, base: Base, path: Path, ends: Ending, is_exact: ja
     # Far out on an asymptote, rounding and overflow can put an end to the level side too.
     is_huge = jnp.abs(x) > _RUN_OFF * problem.size_of(0 * x)
     is_huge |= (base.scale * x) ** 2 > _DWARFS**2 * base.height
-    has_run_off = jnp.any((travel > jnp.where(sides == Side.DIM, 0.1, 0.5)[:, None]) & is_huge, axis=1) & jnp.any(
-        sides != Side.FLAT
-    )
+    has_moved = travel > jnp.where(sides == Side.DIM, 0.1, 0.5)[:, None]
+    has_run_off = jnp.any(has_moved & is_huge, axis=1) & jnp.any(sides != Side.FLAT)
     is_asymptote = (jnp.any(is_open) & rises) | jnp.any(has_run_off)
     level_end = jnp.argmax(jnp.where(is_open | has_run_off, travel[:, k], -1))
     is_onward = (ends.x[level_end, k] - x[k]) * (x - problem.start)[k] > 0
     is_alone = jnp.all(path.held | (travel < 0.1))
     # Residuals that are clipped to zero, as in max(x, 0), have an edge where they begin again.
-    is_dead = path.is_faded & is_alone & jnp.any(is_level) & ~rises & ~(is_exact & jnp.any(sides == Side.EDGE))
+    is_dead = path.is_faded & is_alone & ((jnp.any(is_level) & ~rises) | jnp.all(sides == Side.BOUND))
+    is_dead &= ~(is_exact & jnp.any(sides == Side.EDGE))
     status = jnp.select(
         [
             is_attained | (~path.is_own & ~((path.is_ray | has_tail) & is_asymptote)),
