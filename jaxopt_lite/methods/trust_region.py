@@ -135,7 +135,8 @@ class TrustRegion(Method):
             tried_zero=state.tried_zero | vanished,
         )
         is_stalled = state.doubts >= 10
-        is_short = decrement <= jnp.where(is_stalled, problem.loose(tol), tol) + state.noise
+        # Steps that grow, though their gains are lost in rounding, are leaving a weak saddle.
+        is_short = decrement <= jnp.where(is_stalled & ~(rate > 1), problem.loose(tol), tol) + state.noise
         if problem.is_careful:
             is_plain = is_plain_fit(problem, x, model, proposal.undamped, state.noise)
             is_done, in_doubt = is_short & is_plain & is_settled, ~is_forced & (is_stalled | (is_short & ~is_plain))
@@ -145,6 +146,8 @@ class TrustRegion(Method):
 
         # A step so short, at this rate of convergence, is known to finish the job without an evaluation.
         finishes = (decrement <= 100 * problem.default_tol) & (decrement * rate <= tol) & ~vanished
+        if not (problem.is_affine or problem.seeks_zero):  # near a weak saddle, only a later rate shows the nudge grow
+            finishes &= state.steps > 3
         is_short |= finishes
         is_sound = proposal.undamped.is_accurate(problem.eps) & jnp.isfinite(decrement + state.noise)
         is_sound &= _is_finite(new) | ~jnp.isfinite(new.lengths[-1])
