@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import jax
 
-from bench import batches, curves, regression, solvers, starts, sweep, waits
+from bench import batches, curves, regression, solvers, sparse, starts, sweep, waits
 from bench.timing import HEADER
 
 GROUPS = {
@@ -22,6 +22,10 @@ GROUPS = {
     "lbfgs": solvers.lbfgs,
     "adam": solvers.adam,
     "matrix-free": solvers.matrix_free,
+    "graphs": sparse.graphs,
+    "bundles": sparse.bundles,
+    "bratu": sparse.bratu,
+    "sparse-growth": sparse.growth,
     "fits": batches.fits,
     "straggler": batches.straggler,
     "roots": batches.roots,
