@@ -25,6 +25,7 @@ from jaxopt_lite.problems.box import Box
 from jaxopt_lite.problems.equations import Equations
 from jaxopt_lite.problems.objective import Objective
 from jaxopt_lite.problems.residuals import Residuals
+from jaxopt_lite.problems.sparsity import with_sparsity
 from jaxopt_lite.result import Result
 from jaxopt_lite.runtime.loop import Solution
 
@@ -37,6 +38,7 @@ def minimize(
     *,
     method: Any = "lbfgs",
     bounds: Any = None,
+    fixed: Any = None,
     tol: float | None = None,
     maxiter: int | None = None,
     jac: str | bool | None = "auto",
@@ -52,6 +54,8 @@ def minimize(
         args: Further arguments of `fun`.
         method: `"lbfgs"`, `"bfgs"`, `"newton"` or `"gd"`, an object that configures one, or an optax transformation.
         bounds: A `Bounds`, or a `(low, high)` pair for each parameter. A start outside is moved onto them.
+        fixed: What to hold at its start: a boolean mask in the structure of `x0`, with True or False in place of
+            any part. Of a dict, give only the keys that you need, or a list of those to hold whole.
         tol: The relative accuracy to reach: 1e-8 in float64 and 1e-5 in float32. 0 runs all of `maxiter`.
         maxiter: The most iterations to make: 1,000 for Newton, and otherwise 10,000.
         jac: How to differentiate: `"auto"`, `"forward"`, `"reverse"` or `"finite"`. SciPy's `"2-point"`,
@@ -66,9 +70,10 @@ def minimize(
         >>> print(result.success, result.x.round(6))
         True [1. 1.]
     """
-    x0, args, box = as_problem(x0, args, bounds, pairs=True)
+    x0, args, box = as_problem(x0, args, bounds, fixed, pairs=True)
     problem = Objective(stage(call_cost, x0, fun, *args), x0, box, as_mode(jac))
     method = Transformation.of(method, problem) if is_transformation(method) else resolve(method, Descent)
+    problem = with_sparsity(problem) if isinstance(method, Newton) else problem
     return run(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
 
 
@@ -80,8 +85,10 @@ def least_squares(
     *,
     method: Any = "lm",
     bounds: Any = None,
+    fixed: Any = None,
     loss: str = "linear",
     f_scale: float = 1.0,
+    loss_axis: int | None = None,
     tol: float | None = None,
     maxiter: int | None = None,
     jac: str | bool | None = "auto",
@@ -97,6 +104,8 @@ def least_squares(
         bounds: A `Bounds`, or `(lower, upper)`. The start must lie within them.
         loss: `"linear"`, or a robust one: `"soft_l1"`, `"huber"`, `"cauchy"` or `"arctan"`, as SciPy defines them.
         f_scale: The size of residual at which a robust loss starts to discount it.
+        loss_axis: The axis along which the residuals of one observation lie, such as the two of a pixel. A robust
+            loss then acts on their norm, in each array that `fun` returns.
         maxiter: The most iterations to make: 2,000 by default.
 
     The other arguments are those of `minimize`.
@@ -108,10 +117,11 @@ def least_squares(
         >>> print(jl.least_squares(lambda p: p[0] + p[1] * x - y, [0, 0]).x)
         [0.9 1.4]
     """
-    x0, args, box = as_problem(x0, args, bounds)
+    x0, args, box = as_problem(x0, args, bounds, fixed)
     require_inside(box, x0, "x0")
-    problem = Residuals(stage(call_residuals, x0, fun, *args), x0, box, as_mode(jac), as_loss(loss, f_scale))
-    method = resolve(method, TrustRegion)
+    function = stage(call_residuals, x0, fun, *args)
+    problem = Residuals(function, x0, box, as_mode(jac), as_loss(loss, f_scale, loss_axis, function.output))
+    problem, method = with_sparsity(problem), resolve(method, TrustRegion)
     return run(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
 
 
@@ -158,7 +168,7 @@ def root(
     problem = Equations(stage(call_residuals, x0, fun, *args), x0, Box(), as_mode(jac), None)
     if bracket is not None and problem.size != 1:
         raise ValueError(f"fun gives {problem.size} equations, but a bracket serves only one. Give x0 in its place.")
-    return run(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
+    return run(with_sparsity(problem), method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
 
 
 def _result(box: Box, solution: Solution) -> Result:

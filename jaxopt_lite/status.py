@@ -73,6 +73,7 @@ _MESSAGES = {
 
 # Each names what a method has blamed for a status.
 _DETAILS = {
+    Status.CONVERGED: "The cost is at its limit, which is reached only far out along {}. The data do not fix those.",
     Status.STALLED: "The doubt is about {}.",
     Status.NONFINITE: "The fault is at {}.",
     Status.DIVERGED: "The cost does not rise again along {}.",
@@ -172,7 +173,7 @@ class Outcome:
         else:
             culprits = join(self._describe(indices), MOST_BLAMED - 1)
         what, _, advice = message.partition(". ")
-        return f"{what}. {_DETAILS[status].format(culprits)} {advice}"
+        return f"{what.removesuffix('.')}. {_DETAILS[status].format(culprits)} {advice}".rstrip()
 
     def _describe(self, indices: list[int]) -> list[str]:
         """Some of the parameters that were solved for, as 'name = value'."""

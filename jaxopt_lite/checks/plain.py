@@ -53,4 +53,6 @@ def is_plain_fit(problem: Residuals, x: jax.Array, model: Linearization, noise: 
     columns, length = model.lengths[:-1], model.lengths[-1]
     floor = noise * nonzero(length)
     shows = columns * problem.size_of(x) > problem.eps**0.5 * length + 30 * floor
+    if problem.sparsity:  # a dense fit needs the careful form for the rank in any case
+        shows |= problem.unread | ~problem.box.movable(x)
     return jnp.all(shows | (~problem.box.free(x, model.cosines) & (columns > 0))) & model.resolves(floor)

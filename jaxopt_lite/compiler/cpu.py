@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from jaxopt_lite.compiler.program import Shortcut
 
 _LARGEST = 1e6  # a bound on the norm of the arguments, which is quicker to find than their maximum
 _FEW = 512  # values, which do not repay the longer compilation
+_SHORT = 12  # terms
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
 # π/2 as a sum whose first terms have 32 bits, so that their multiples are exact (Cody and Waite).
 _HEAD, _NECK = (Fraction(int(_HALF_PI * 2**bits), 2**bits) for bits in (31, 63))
@@ -27,11 +28,11 @@ _PIECES = float(_HEAD), float(_NECK - _HEAD), float(_HALF_PI - _NECK)
 _TAYLOR = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10, 0, -1)]
 
 
-def outermost_jit(function: Callable[..., Any], hastily: bool = False, **options: Any) -> Any:
+def outermost_jit(function: Callable[..., Any], hastily: bool = False, scatters: bool = False, **options: Any) -> Any:
     """`jax.jit`, for a function that is never traced. If `hastily`, its machine code is not optimised."""
     flags: dict[str, Any] = {"xla_backend_optimization_level": 0} if hastily else {}
-    if on_cpu() and jax.__version_info__ < (0, 11):
-        flags["xla_cpu_use_fusion_emitters"] = False  # the older emitter compiles twice as fast
+    if on_cpu() and jax.__version_info__ < (0, 11) and not scatters:
+        flags["xla_cpu_use_fusion_emitters"] = False  # the older emitter compiles twice as fast, but scatters slowly
     return jax.jit(function, compiler_options=flags or None, **options)
 
 
@@ -110,3 +111,31 @@ def _is_slow_power(graph: Graph, node: Node) -> bool:
 
 
 QUICK_POWER = Shortcut(_is_slow_power, lambda node, operands: ([power(*operands)], None))
+
+
+def short_sum(array: jax.Array, axis: int) -> jax.Array:
+    """A sum along an axis. If that is short it is written out, so that XLA fuses the terms and makes no slow call."""
+    return reduce(jnp.add, jnp.unstack(array, axis=axis)) if 0 < array.shape[axis] <= _SHORT else jnp.sum(array, axis)
+
+
+def _is_short_sum(graph: Graph, node: Node) -> bool:
+    if node.name not in ("dot_general", "reduce_sum") or not graph.is_inexact(node.outputs[0]):
+        return False
+    axes = node.params["axes"] if node.name == "reduce_sum" else node.params["dimension_numbers"][0][0]
+    is_plain = len({graph.dtypes[slot] for slot in node.inputs + node.outputs}) == 1
+    return is_plain and len(axes) == 1 and 0 < graph.shapes[node.inputs[0]][axes[0]] <= _SHORT
+
+
+def _written_out(node: Node, operands: list[Any]) -> tuple[list[jax.Array], None]:
+    if node.name == "reduce_sum":
+        return [short_sum(operands[0], *node.params["axes"])], None
+    a, b = (
+        jnp.moveaxis(operand, (*summed, *shared), range(1 + len(shared)))
+        for operand, summed, shared in zip(operands, *node.params["dimension_numbers"], strict=True)
+    )
+    first = 1 + len(node.params["dimension_numbers"][1][0])
+    a, b = jnp.expand_dims(a, range(a.ndim, a.ndim + b.ndim - first)), jnp.expand_dims(b, range(first, a.ndim))
+    return [reduce(jnp.add, map(jnp.multiply, jnp.unstack(a), jnp.unstack(b)))], None
+
+
+SHORT_SUMS = Shortcut(_is_short_sum, _written_out)

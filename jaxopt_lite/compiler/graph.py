@@ -170,6 +170,16 @@ def lift(closed: Any, inline: Sequence[str] = ("jit",)) -> tuple[Graph, list[Any
     return graph, [*constants, np.array(floats)] if floats else constants
 
 
+def scan_layout(graph: Graph, node: Node) -> tuple[int, int]:
+    """How many constants a `scan` has, and how many values it carries. Its other operands and results are stacks."""
+    body = node.params["jaxpr"]
+    whole, carried = (
+        sum(graph.shapes[slot] == kind.shape for slot, kind in zip(slots, kinds, strict=True))
+        for slots, kinds in ((node.inputs, body.in_avals), (node.outputs, body.out_avals))
+    )
+    return whole - carried, carried
+
+
 def try_trace(function: Callable[..., Any], *inputs: Any) -> Any:
     """The jaxpr of a derivative, or None if JAX has no rule for some part of it."""
     try:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxopt_lite.compiler.cpu import outermost_jit
-from jaxopt_lite.compiler.graph import Graph, Node, lift
+from jaxopt_lite.compiler.graph import Graph, Node, lift, scan_layout
 from jaxopt_lite.compiler.numpy_operations import Operation, in_numpy
 from jaxopt_lite.compiler.platform import on_cpu
 from jaxopt_lite.compiler.primitives import CUSTOM_DERIVATIVES, TRANSCENDENTAL
@@ -110,14 +110,10 @@ def _when(node: Node) -> _Routine:
 def _scan(graph: Graph, node: Node) -> _Routine:
     jaxpr, length = node.params["jaxpr"], node.params["length"]
     body, order = _routine(jaxpr), range(length)[:: -1 if node.params["reverse"] else 1]
-    # The operands are constants, the carry and stacks, and the results the carry and stacks.
-    whole, carried = (
-        sum(graph.shapes[slot] == kind.shape for slot, kind in zip(slots, kinds, strict=True))
-        for slots, kinds in ((node.inputs, jaxpr.in_avals), (node.outputs, jaxpr.out_avals))
-    )
+    first, carried = scan_layout(graph, node)
 
     def run(args: list[Any]) -> list[Any]:
-        constants, carry, stacks = args[: whole - carried], args[whole - carried : whole], args[whole:]
+        constants, carry, stacks = args[:first], args[first : first + carried], args[first + carried :]
         results = [np.empty(spec.shape, spec.dtype) for spec in graph.specs(node.outputs[carried:])]
         for i in order:
             outputs = body.run([*constants, *carry, *(stack[i] for stack in stacks)])

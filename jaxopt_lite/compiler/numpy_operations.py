@@ -69,7 +69,7 @@ def _dot(op: Any, a: Any, b: Any) -> np.ndarray:
     return np.einsum(a, left, b, right, kept, dtype=op.dtype, casting="unsafe")
 
 
-def _gather(op: Any, x: Any, starts: Any) -> np.ndarray:
+def gather(op: Any, x: Any, starts: Any) -> np.ndarray:
     axes, grid = op.dimension_numbers, np.indices(op.shape, sparse=True)
     batch = [line for axis, line in enumerate(grid) if axis not in axes.offset_dims]
     kept = [axis for axis in range(x.ndim) if axis not in (*axes.collapsed_slice_dims, *axes.operand_batching_dims)]
@@ -132,7 +132,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "dynamic_slice": lambda op, x, *starts: x[_window(x, starts, op.shape)],
     "dynamic_update_slice": _updated,
     "fft": _fft,
-    "gather": _gather,
+    "gather": gather,
     "integer_pow": lambda op, x: x**op.y,
     "iota": lambda op: _spread(op, np.arange(op.shape[op.dimension]), [op.dimension]),
     "logistic": lambda op, x: 1 / (1 + np.exp(-x)),

@@ -9,6 +9,7 @@ import numpy as np
 from jaxopt_lite.display.table import join
 from jaxopt_lite.inputs.arrays import as_floats, is_traced
 from jaxopt_lite.inputs.faults import locate
+from jaxopt_lite.inputs.fixed import holding
 from jaxopt_lite.inputs.labels import require_same_order
 from jaxopt_lite.inputs.pytrees import as_args, as_start
 from jaxopt_lite.problems.box import Box
@@ -25,14 +26,15 @@ class Bounds(NamedTuple):
     upper: Any = None
 
 
-def as_problem(x0: Any, args: Any, bounds: Any = None, pairs: bool = False) -> tuple[Any, tuple[Any, ...], Box]:
+def as_problem(x0: Any, args: Any, bounds: Any = None, fixed: Any = None, pairs: bool = False) -> tuple[Any, tuple[Any, ...], Box]:
     """A solver's start, arguments and box. Their labels are compared first, since arrays have none."""
     if type(x0) not in (np.ndarray, list, float, int):
-        require_same_order(x0=x0, bounds=bounds, args=args)
+        require_same_order(x0=x0, bounds=bounds, fixed=fixed, args=args)
     start = as_start(x0)
     if pairs and isinstance(bounds, list | tuple | np.ndarray | jax.Array) and not isinstance(bounds, Bounds):
         _require_sorted_keys(x0)
-    return start, as_args(args), as_box(bounds, start, pairs)
+    box = as_box(bounds, start, pairs)
+    return start, as_args(args), box if fixed is None else holding(box, start, fixed)
 
 
 def _require_sorted_keys(x0: Any) -> None:

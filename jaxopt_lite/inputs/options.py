@@ -67,8 +67,18 @@ def as_mode(jac: Any) -> str:
     return mode
 
 
-def as_loss(name: Any, f_scale: Any) -> Loss | None:
-    """None for plain least squares."""
+def as_loss(name: Any, f_scale: Any, axis: Any = None, residuals: Any = ()) -> Loss | None:
+    """None for plain least squares. Each array of `residuals` must have the `axis`, unless it is one number."""
+    if axis is not None and (isinstance(axis, bool) or not isinstance(axis, int | np.integer)):
+        raise TypeError(f"loss_axis is {axis!r}. Give the number of one axis, such as -1.")
+    for leaf in () if axis is None else jax.tree.leaves(residuals):
+        if leaf.ndim and not -leaf.ndim <= axis < leaf.ndim:
+            raise ValueError(f"loss_axis is {axis}, but fun returns residuals of shape {leaf.shape}.")
+        if leaf.ndim == 1 and len(jax.tree.leaves(residuals)) == 1 and name != "linear":
+            raise ValueError(
+                f"fun returns a flat array of {leaf.size} residuals, which loss_axis would make one observation. "
+                "Return one row for each observation, without ravel()."
+            )
     if name == "linear":
         return None
     if not isinstance(name, str) or name not in RHO:
@@ -76,7 +86,7 @@ def as_loss(name: Any, f_scale: Any) -> Loss | None:
     scale = as_floats(f_scale, "f_scale")
     if scale.ndim or not (isinstance(scale, jax.core.Tracer) or 0 < np.asarray(scale) < np.inf):
         raise ValueError(f"f_scale is {f_scale!r}. Give one positive number: the residual at which outliers begin.")
-    return Loss(scale, name)
+    return Loss(scale, name, None if axis is None else int(axis))
 
 
 def require_history_room(x: Any, count: int, name: str, earlier: int = 0) -> None:

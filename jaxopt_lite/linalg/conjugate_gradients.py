@@ -23,17 +23,21 @@ class Iterate(NamedTuple):
     products: jax.Array
 
 
-def conjugate_gradients(product: Product, right: jax.Array, accuracy: Any, most: Any) -> Iterate:
-    """Solve A·x = right, for an A whose diagonal is about 1, until the residual has shrunk by `accuracy`.
+def conjugate_gradients(
+    product: Product, right: jax.Array, accuracy: Any, most: Any, inverse: Product | None = None, noise: Any = 0
+) -> Iterate:
+    """Solve A·x = right, until the residual has shrunk by `accuracy`, or its square is mere `noise`.
+
+    The diagonal of A must be about 1, or else `inverse` about that of A. Residuals are then measured by it.
 
     It stops early at a direction without positive curvature, which is then left in `direction`. If that is the
-    first, the solution is `right` itself, so it always makes an acute angle with `right`.
+    first, the solution is that direction itself, so it always makes an acute angle with `right`.
     """
-    first = inner(right, right)
-    least = 64 * jnp.finfo(right.dtype).eps
+    least, inverse = 0 if inverse else 64 * jnp.finfo(right.dtype).eps, inverse or (lambda residual: residual)
+    first = inner(right, start := inverse(right))
 
     def going(state: Iterate) -> jax.Array:
-        return (state.misfit > accuracy**2 * first) & (state.curvature > least) & (state.products < most)
+        return (state.misfit > accuracy**2 * first + noise) & (state.curvature > least) & (state.products < most)
 
     def step(state: Iterate) -> Iterate:
         image = product(state.direction)
@@ -42,14 +46,14 @@ def conjugate_gradients(product: Product, right: jax.Array, accuracy: Any, most:
         convex = curvature > least
         length = jnp.where(convex, state.misfit / bend, state.products == 0)
         residual = state.residual - length * image
-        misfit = inner(residual, residual)
-        direction = jnp.where(convex, residual + misfit / state.misfit * state.direction, state.direction)
+        misfit = inner(residual, guess := inverse(residual))
+        direction = jnp.where(convex, guess + misfit / state.misfit * state.direction, state.direction)
         return Iterate(
             state.solution + length * state.direction, residual, direction, misfit, curvature, state.products + 1
         )
 
     return lax.while_loop(
-        going, step, Iterate(jnp.zeros_like(right), right, right, first, jnp.ones_like(first), jnp.int32(0))
+        going, step, Iterate(jnp.zeros_like(right), right, start, first, jnp.ones_like(first), jnp.int32(0))
     )
 
 

@@ -1,7 +1,7 @@
 """Dense linear algebra that is quick on the few parameters of a typical fit."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -84,9 +84,25 @@ def cholesky_solve(matrix: jax.Array, right: jax.Array) -> jax.Array:
     return lax.fori_loop(np.int32(0), np.int32(n), eliminate, table, unroll=not on_cpu())[:, n:]
 
 
-def solve(matrix: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
-    """`matrix⁻¹ @ right`, pivoting on rows divided by `sizes`. Not finite if the matrix is exactly singular."""
-    return right / matrix[0] if len(matrix) == 1 else jnp.linalg.solve(matrix / sizes[:, None], right / sizes)
+def inverse_roots(blocks: jax.Array) -> jax.Array:
+    """L⁻¹ for each of many small matrices L @ L.T. They come last in memory meanwhile, so that XLA uses vectors."""
+    eye = identity(blocks.shape[1], blocks.dtype)
+    return jax.vmap(lambda block: cholesky_solve(block, eye))(blocks)
+
+
+class DenseSquare(NamedTuple):
+    """The Jacobian of as many equations as unknowns."""
+
+    matrix: jax.Array
+
+    def terms(self, sizes: jax.Array) -> jax.Array:
+        """How large the terms of each equation are, for unknowns of these sizes."""
+        return matvec(jnp.abs(self.matrix), sizes)
+
+    def solve(self, right: jax.Array, sizes: jax.Array) -> jax.Array:
+        """Pivoting on rows divided by `sizes`. Not finite if the matrix is exactly singular."""
+        matrix = self.matrix
+        return right / matrix[0] if len(matrix) == 1 else jnp.linalg.solve(matrix / sizes[:, None], right / sizes)
 
 
 def noise_vector(like: jax.Array, seed: int | jax.Array) -> jax.Array:

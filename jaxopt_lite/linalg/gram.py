@@ -55,6 +55,9 @@ class Gram(NamedTuple):
         solved = cholesky_solve(matrix, right)
         return Inverse(solved[:, :-1], solved[:, -1])
 
+    def blank_inverse(self, like: jax.Array) -> Inverse:
+        return Inverse.blank(like)
+
     def resolves(self, floor: jax.Array) -> jax.Array:
         info, lengths = jnp.finfo(floor.dtype), jnp.append(self.lengths[:-1], jnp.maximum(self.lengths[-1], floor))
         return jnp.all((lengths > float(info.tiny) ** 0.5 / float(info.eps)) & (lengths < float(info.tiny) ** -0.5))

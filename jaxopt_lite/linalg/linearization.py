@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lite.linalg.dense import matvec, norm, vecmat
+from jaxopt_lite.linalg.dense import identity, matvec, norm, vecmat
 
 
 class Inverse(NamedTuple):
@@ -18,6 +18,10 @@ class Inverse(NamedTuple):
 
     root: jax.Array
     whitened: jax.Array
+
+    @classmethod
+    def blank(cls, like: jax.Array) -> Self:
+        return cls(identity(like.size, like.dtype), like)
 
     @property
     def step(self) -> jax.Array:

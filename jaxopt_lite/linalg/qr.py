@@ -46,6 +46,9 @@ class QR(NamedTuple):
         whitened = jnp.where(inverse_values > 0, matmul(self.matrix[:, -1], left[: len(self.matrix)]), 0)
         return Inverse(inverse_values[:, None] * right * free / jnp.sqrt(1 + damping), whitened)
 
+    def blank_inverse(self, like: jax.Array) -> Inverse:
+        return Inverse.blank(like)
+
     def resolves(self, floor: jax.Array) -> bool:
         return True
 

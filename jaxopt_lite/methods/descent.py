@@ -12,7 +12,7 @@ from jaxopt_lite.checks.verdict import MOST_CORRECTED, MOST_DENSE, Verdict, exam
 from jaxopt_lite.compiler.control_flow import select, when
 from jaxopt_lite.linalg.dense import nonzero, norm
 from jaxopt_lite.methods.line_search import Move
-from jaxopt_lite.problems.curvature import dense_curvature, sampled_curvature
+from jaxopt_lite.problems.curvature import dense_curvature, factored_curvature, sampled_curvature
 from jaxopt_lite.problems.objective import Objective, Point
 from jaxopt_lite.runtime.method import Answer, Method, Report
 from jaxopt_lite.status import RETRY, REVIEW, Status, has_failed
@@ -113,11 +113,12 @@ class Descent(Method):
     def review(self, problem: Objective, state: State, tol: jax.Array) -> tuple[State, jax.Array]:
         point, memory, watch, lowest, blame = state
         x = point.x
-        curvature = (
-            dense_curvature(problem, point)
-            if x.size <= _MOST_UNSAMPLED
-            else sampled_curvature(problem, point, 1e-3, 200, 20)
-        )
+        if problem.sparsity:
+            curvature = factored_curvature(problem, point, search=50)
+        elif x.size <= _MOST_UNSAMPLED:
+            curvature = dense_curvature(problem, point)
+        else:
+            curvature = sampled_curvature(problem, point, 1e-3, 200, 20)
         enough = jnp.where(watch.stalled, problem.loose(tol), tol)
         excess = plain.excess(problem, point, curvature, watch.first_cost - point.cost, enough)
         is_stationary = excess <= 1

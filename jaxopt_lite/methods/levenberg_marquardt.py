@@ -10,7 +10,10 @@ from jax import lax
 from jaxopt_lite.compiler.control_flow import STATIC, select
 from jaxopt_lite.linalg.dense import norm
 from jaxopt_lite.linalg.linearization import Linearization
+from jaxopt_lite.methods.marquardt import Marquardt
 from jaxopt_lite.methods.trust_region import Proposal, TrustRegion
+from jaxopt_lite.problems.residuals import Residuals
+from jaxopt_lite.runtime.method import Method
 
 
 class _Search(NamedTuple):
@@ -31,6 +34,9 @@ class LevenbergMarquardt(TrustRegion):
 
     _rounds: int = field(default=10, metadata=STATIC, kw_only=True, repr=False)
 
+    def prepare(self, problem: Residuals) -> Method:
+        return Marquardt(self) if problem.sparsity else super().prepare(problem)
+
     def unrolled(self) -> TrustRegion:
         return replace(self, _rounds=3)
 
@@ -46,5 +52,5 @@ class LevenbergMarquardt(TrustRegion):
             proposal = Proposal(z * jnp.where(too_long, radius / length, 1), undamped)
             return _Search(proposal, damping, search.tries + 1, too_long & jnp.isfinite(damping))
 
-        search = _Search(Proposal.blank(stretch), jnp.zeros_like(radius), jnp.int32(0), jnp.ones((), bool))
+        search = _Search(Proposal.blank(model, stretch), jnp.zeros_like(radius), jnp.int32(0), jnp.ones((), bool))
         return lax.while_loop(lambda search: search.too_long & (search.tries <= self._rounds), refine, search).proposal

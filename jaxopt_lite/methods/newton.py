@@ -9,8 +9,8 @@ from jaxopt_lite.methods.descent import Descent
 from jaxopt_lite.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxopt_lite.methods.line_search import Move, line_search
 from jaxopt_lite.methods.newton_raphson import NewtonRaphson
-from jaxopt_lite.problems.curvature import dense_curvature, sampled_curvature
-from jaxopt_lite.problems.equations import MOST_DENSE_UNKNOWNS, Equations
+from jaxopt_lite.problems.curvature import dense_curvature, factored_curvature, sampled_curvature
+from jaxopt_lite.problems.equations import Equations
 from jaxopt_lite.problems.objective import Objective, Point
 from jaxopt_lite.runtime.method import Method
 
@@ -23,8 +23,9 @@ class Newton(Descent):
     """Steps to the minimum of the local quadratic: H·step = −gradient, with a line search.
 
     Where H is indefinite or singular, each eigenvalue is replaced by its magnitude, kept away from zero, so that
-    the step leads downhill (Nocedal and Wright, Numerical Optimization, section 3.4). Above 1,000 parameters, H is
-    never formed: conjugate gradients find the step from its products with vectors.
+    the step leads downhill (Nocedal and Wright, Numerical Optimization, section 3.4). A large, sparse H is shifted by
+    a multiple of its diagonal until it has a Cholesky factor. Any other is never formed above 1,000 parameters:
+    conjugate gradients find the step from its products with vectors.
 
     In `root` it solves J·step = −F.
     """
@@ -40,10 +41,12 @@ class Newton(Descent):
                 f"fun gives {problem.size} equations for {problem.count} unknowns, and Newton's method needs as many "
                 'of each. Use method="lm".'
             )
-        return NewtonRaphson() if problem.count <= MOST_DENSE_UNKNOWNS else LevenbergMarquardt().prepare(problem)
+        return NewtonRaphson() if problem.is_factored else LevenbergMarquardt().prepare(problem)
 
     def move(self, problem: Objective, point: Point, memory: None) -> tuple[Move, None]:
-        if point.x.size <= _MOST_DENSE:
+        if problem.sparsity:
+            direction = factored_curvature(problem, point, search=0).step
+        elif point.x.size <= _MOST_DENSE:
             direction = dense_curvature(problem, point).step
         else:
             direction = sampled_curvature(problem, point, accuracy=0.01, most=5000, search=0).step

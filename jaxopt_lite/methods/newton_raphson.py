@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lite.compiler.control_flow import select
-from jaxopt_lite.linalg.dense import matvec, nonzero, norm, solve
+from jaxopt_lite.linalg.dense import nonzero, norm
 from jaxopt_lite.methods.levenberg_marquardt import LevenbergMarquardt
-from jaxopt_lite.problems.derivatives import choose_mode, linearize
 from jaxopt_lite.problems.equations import Equations
 from jaxopt_lite.runtime.method import Method, Report
 from jaxopt_lite.status import RETRY, Status
@@ -49,14 +48,10 @@ class NewtonRaphson(Method):
         is_start = state.fraction == 0
         at_zero = ~state.tried_zero & ~is_start & problem.has_vanished(trial, tol)
         trial = jnp.where(at_zero, 0, trial)
-
-        def function(x: jax.Array) -> list[jax.Array]:
-            return [problem.values(x)]
-
-        (values,), (columns,) = linearize(problem, function, trial, choose_mode(problem, function, trial, trial.size))
-        terms = matvec(jnp.abs(columns.T), jnp.abs(trial))
-        sizes = nonzero(matvec(jnp.abs(columns.T), problem.typical(trial)) + jnp.abs(values))
-        newton = -solve(columns.T, values, sizes)
+        values, jacobian = problem.jacobian(trial)
+        terms = jacobian.terms(jnp.abs(trial))
+        sizes = nonzero(jacobian.terms(problem.typical(trial)) + jnp.abs(values))
+        newton = -jacobian.solve(values, sizes)
 
         weights = 1 / state.sizes if trial.size > 1 else 1
         size, before = norm(weights * values), norm(weights * state.values)

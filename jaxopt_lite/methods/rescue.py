@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxopt_lite.checks.drift import drift
 from jaxopt_lite.checks.plain import is_plain_fit
 from jaxopt_lite.checks.verdict import Verdict, examine
 from jaxopt_lite.compiler.control_flow import select, when
@@ -17,6 +18,7 @@ from jaxopt_lite.linalg.dense import nonzero, norm
 from jaxopt_lite.linalg.linearization import Linearization
 from jaxopt_lite.methods.trust_region import SLOW, Proposal, TrustRegion
 from jaxopt_lite.methods.trust_steps import Progress, Region, State, is_finite
+from jaxopt_lite.problems.curvature import sampled_curvature
 from jaxopt_lite.problems.objective import Point
 from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.runtime.method import Answer, Report
@@ -73,27 +75,39 @@ class Rescue(TrustRegion):
     def judge(
         self, problem: Residuals, state: State, candidate: Linearization, progress: Progress, tol: Any, last: Any
     ) -> tuple[State, jax.Array]:
-        x, model, (undamped, _, is_short, is_settled, is_stalled) = state.x, state.model, progress
+        x, model, (undamped, _, is_short, unsettled, is_stalled) = state.x, state.model, progress
         is_plain = is_plain_fit(problem, x, model, state.noise) & undamped.is_accurate(problem.eps)
         is_plain |= problem.is_affine & (state.noise < 1e-2)
         is_plain &= undamped.rank >= jnp.sum(super().region(problem, state).free)
-        status = jnp.where(is_short & is_plain & is_settled, Status.CONVERGED, Status.RUNNING)
+        status = jnp.where(is_short & is_plain & progress.is_settled, Status.CONVERGED, Status.RUNNING)
         status = jnp.where(is_finite(model), status, Status.NONFINITE)
         in_doubt = ~state.is_start & (is_stalled | (is_short & ~is_plain))
-        return _start_over(problem, *_examine(problem, state, status, in_doubt, tol), tol, last)
+        state, status = _examine(problem, state, undamped, status, in_doubt, tol)
+        if problem.sparsity:
+            found = drift(problem, x, model, undamped.is_weak, unsettled, tol)
+            fails = found.is_spent & (found.status == Status.DIVERGED)
+            blame, status = select(fails, (found.parameters, found.status), (state.record.blame, status))
+            state = state._replace(record=state.record._replace(blame=blame))
+        return _start_over(problem, state, status, tol, last)
 
     def answer(self, problem: Residuals, state: State, status: jax.Array, tol: jax.Array) -> Answer:
         state = _best(state)
         return Answer(state.x, state.cost, status, state.record.blame & (status != Status.NO_ROOT), state.model)
 
 
-def _examine(problem: Residuals, state: State, status: Any, in_doubt: jax.Array, tol: Any) -> tuple[State, jax.Array]:
+def _examine(problem: Residuals, state: State, undamped: Any, status: Any, in_doubt: jax.Array, tol: Any) -> tuple[State, jax.Array]:
     """Have the point examined if it is in doubt, and now and then if the solve crawls. Go on from any lower one."""
     is_due = (status == Status.RUNNING) & (tol > 0) & (in_doubt | (state.steps % _SURVEY == 0))
 
     def look(_: Verdict) -> Verdict:
-        local = problem.quadratic_of(state.model, state.x)
-        return examine(problem, Point(*local[:3]), local, tol, state.record.rounds)
+        x, model = state.x, state.model
+        if not problem.sparsity:
+            local = problem.quadratic_of(model, x)
+            return examine(problem, Point(*local[:3]), local, tol, state.record.rounds)
+        columns, length = model.lengths[:-1], model.lengths[-1]
+        point, step = Point(x, state.cost, model.cosines * columns * length), undamped.step * length / nonzero(columns)
+        shape = sampled_curvature(problem, point, 1, 0, 20)._replace(step=step, scale=columns)
+        return examine(problem, point, shape, tol, state.record.rounds)
 
     status, lower, blame = when(is_due, look, Verdict.of(status, state.x))
     moves = jnp.any(lower != state.x) & (status != Status.CONVERGED)

@@ -12,10 +12,10 @@ from jax import lax
 
 from jaxopt_lite.checks.plain import is_plain_fit
 from jaxopt_lite.compiler.control_flow import select
-from jaxopt_lite.linalg.dense import identity, nonzero, norm
+from jaxopt_lite.linalg.dense import nonzero, norm
 from jaxopt_lite.linalg.linearization import Inverse, Linearization
 from jaxopt_lite.methods.truncated_gauss_newton import TruncatedGaussNewton
-from jaxopt_lite.methods.trust_steps import Progress, Region, State, aim, compare, is_finite, move, resize
+from jaxopt_lite.methods.trust_steps import Comparison, Progress, Region, State, aim, compare, is_finite, move, resize
 from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.runtime.method import Answer, Method, Report
 from jaxopt_lite.status import RETRY, Status
@@ -30,9 +30,9 @@ class Proposal(NamedTuple):
     undamped: Inverse
 
     @classmethod
-    def blank(cls, like: jax.Array) -> "Proposal":
+    def blank(cls, model: Linearization, like: jax.Array) -> "Proposal":
         """For a loop to overwrite."""
-        return cls(like, Inverse(identity(like.size, like.dtype), like))
+        return cls(like, model.blank_inverse(like))
 
 
 class TrustRegion(Method):
@@ -45,7 +45,7 @@ class TrustRegion(Method):
         candidate = problem.linearization(total)
         comparison = compare(problem, old, candidate)
         state = move(problem, old, candidate, comparison)
-        state = resize(state, comparison, *self.measure(problem, old, state))
+        state = self.resize(problem, old, state, comparison)
         region = self.region(problem, state)
         proposal = self._propose_inward(problem, state, region)
         state, progress = aim(problem, state, region, *proposal, (candidate.lengths - old.model.lengths)[:-1], tol)
@@ -59,6 +59,9 @@ class TrustRegion(Method):
     def first_radius(self, reach: jax.Array) -> jax.Array:
         """The radius to begin with, given the scaled length of the start."""
         return reach
+
+    def resize(self, problem: Residuals, old: State, state: State, comparison: Comparison) -> State:
+        return resize(state, comparison, *self.measure(problem, old, state))
 
     def measure(self, problem: Residuals, old: State, state: State) -> tuple[jax.Array, jax.Array]:
         """The length of the step that was tried, and the radius if that was a start."""
@@ -87,14 +90,14 @@ class TrustRegion(Method):
             undamped = select(rounds == 0, proposal.undamped, earlier.undamped)
             return Proposal(proposal.z, undamped), moving & ~outward, jnp.any(outward), rounds + 1
 
-        start = Proposal.blank(state.x), region.free, jnp.ones((), bool), jnp.int32(0)
+        start = Proposal.blank(state.model, state.x), region.free, jnp.ones((), bool), jnp.int32(0)
         return lax.while_loop(lambda carry: carry[2] & (carry[3] < most), again, start)[0]
 
     def judge(
         self, problem: Residuals, state: State, candidate: Linearization, progress: Progress, tol: Any, last: Any
     ) -> tuple[State, jax.Array]:
         """Converge where that is plain, and leave every doubt to the careful form."""
-        undamped, rate, is_short, is_settled, is_stalled = progress
+        (undamped, rate, is_short, _, is_stalled), is_settled = progress, progress.is_settled
         # A step so short, at this rate of convergence, is known to finish the job without an evaluation. Near a weak
         # saddle, only a later rate shows the nudge grow.
         finishes = (state.decrement <= 100 * problem.default_tol) & (state.decrement * rate <= tol)

@@ -50,11 +50,15 @@ class Region(NamedTuple):
 class Progress(NamedTuple):
     """What the step from a point shows of the way that is left."""
 
-    undamped: Inverse
+    undamped: Any  # an `Inverse`, or what a sparse kind has for it
     rate: jax.Array  # by which the decrement has shrunk
     is_short: jax.Array  # within the tolerance
-    is_settled: jax.Array
+    unsettled: jax.Array  # the parameters that have not arrived
     is_stalled: jax.Array
+
+    @property
+    def is_settled(self) -> jax.Array:
+        return ~jnp.any(self.unsettled)
 
 
 def compare(problem: Residuals, state: State, candidate: Linearization) -> Comparison:
@@ -110,7 +114,7 @@ def aim(
     # Steps that grow, though their gains are lost in rounding, are leaving a weak saddle.
     is_short = decrement <= jnp.where(is_stalled & ~(rate > 1), problem.loose(tol), tol) + state.noise
     # A column that changes with each step, as that of exp(x) does, belongs to a parameter that has not arrived.
-    is_settled = jnp.all(((jnp.abs(change) < columns / 10) | (jnp.abs(step) <= 1e-4 * jnp.abs(x))) & (nudge == 0))
+    unsettled = ~(((jnp.abs(change) < columns / 10) | (jnp.abs(step) <= 1e-4 * jnp.abs(x))) & (nudge == 0))
     state = state._replace(
         trial=problem.box.clip(jnp.where(tries_zero, 0, trial)),
         is_start=jnp.any(nudge != 0) & jnp.all(jnp.abs(step) <= 10 * jnp.abs(nudge)),
@@ -118,7 +122,7 @@ def aim(
         decrement=decrement,
         steps=state.steps + 1,
     )
-    return state, Progress(undamped, jnp.where(tries_zero, jnp.nan, rate), is_short, is_settled, is_stalled)
+    return state, Progress(undamped, jnp.where(tries_zero, jnp.nan, rate), is_short, unsettled, is_stalled)
 
 
 def is_finite(model: Linearization) -> jax.Array:

@@ -1,5 +1,6 @@
 """What the Hessian says at a point: a safe Newton step, and any direction of negative curvature."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ from jax import lax
 
 from jaxopt_lite.compiler.control_flow import when
 from jaxopt_lite.linalg.conjugate_gradients import conjugate_gradients, equilibrate
-from jaxopt_lite.linalg.dense import cholesky_solve, matmul, matvec, noise_vector, nonzero, norm, vecmat
+from jaxopt_lite.linalg.dense import cholesky_solve, inner, matmul, matvec, noise_vector, nonzero, norm, vecmat
 from jaxopt_lite.problems.objective import Objective, Point
 
 
@@ -76,6 +77,24 @@ def sampled_curvature(problem: Objective, point: Point, accuracy: float, most: i
         explore, (starts, jnp.array([accuracy, 0.1 / x.size**0.5]), jnp.array([most, search]))
     )
     return Curvature(steps[0], scale, weak, jnp.min(lowest))
+
+
+def factored_curvature(problem: Objective, point: Point, search: int) -> Curvature:
+    """From a sparse factor, and up to `search` solves more to find the direction that made it need a shift."""
+    x, free = point.x, problem.box.free(point.x, point.gradient)
+    system = problem.sparsity.system(problem, x, free, partial(_unit, problem, point))
+    shrink = free / _unit(problem, point, system.scale)
+    downhill = (-shrink * point.gradient).astype(float)[None]
+    shift, (step,) = system.with_least_shift(downhill)
+    weak, lowest = jnp.zeros_like(x), jnp.ones((), x.dtype)
+    if search:
+        solve, start = system.factor(shift), (system.scale > 0) * noise_vector(step, 99)
+        found = conjugate_gradients(system.product, start, 1e-6, search, lambda r: solve(r[None])[0])
+        direction = jnp.where(found.curvature > 0, found.solution, found.direction)
+        direction /= nonzero(norm(direction))
+        lowest = inner(direction, system.product(direction)).astype(x.dtype)
+        weak = jnp.where(lowest < 100 * system.floor, direction, 0)
+    return Curvature((shrink * step).astype(x.dtype), system.scale, (shrink * weak).astype(x.dtype)[None], lowest)
 
 
 def _unit(problem: Objective, point: Point, scale: jax.Array) -> jax.Array:

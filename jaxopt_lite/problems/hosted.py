@@ -13,8 +13,8 @@ from typing import Any, Self, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxopt_lite.compiler.callback import call_host
 from jaxopt_lite.compiler.control_flow import STATIC
 from jaxopt_lite.compiler.interpreter import interpreted, interpreter
 from jaxopt_lite.compiler.platform import can_call_host
@@ -46,21 +46,9 @@ class Hosted(Residuals):
     dependence: Any = field(metadata=STATIC, default=None)  # in the careful form, like the next
     is_affine: bool = field(metadata=STATIC, default=False)
     form: Any = field(metadata=STATIC, default=None)
-    dtype: Any = field(metadata=STATIC)
 
     def _ask(self, question: Callable[..., Any], like: Any, x: jax.Array) -> Any:
-        """Values travel as bytes, since XLA's thread may have 64-bit mode off where the caller's has it on."""
-        dtype = self.dtype  # the callback outlives the tracers in `self`
-
-        def answer(ticket: Any, bits: Any) -> Any:
-            found = question(_hosts[int(np.asarray(ticket))], np.asarray(bits).view(dtype)[:, 0])
-            return jax.tree.map(lambda array: np.ascontiguousarray(array[..., None]).view(np.uint8), found)
-
-        raw = jax.tree.map(lambda a: jax.ShapeDtypeStruct((*a.shape, a.dtype.itemsize), np.uint8), like)
-        found = jax.pure_callback(
-            answer, raw, self.ticket, lax.bitcast_convert_type(x, np.uint8), vmap_method="sequential"
-        )
-        return jax.tree.map(lambda bits, a: lax.bitcast_convert_type(bits, a.dtype), found, like)
+        return call_host(lambda ticket, x: question(_hosts[int(ticket)], x), like, self.ticket, x)
 
     def reduce(self, x: jax.Array, whole: bool = False) -> Linearization:
         return self._ask(Host.linearization, jax.eval_shape(self.blank, x), x)
@@ -90,14 +78,14 @@ class Host:
             box = box if box.bounded else Box(np.full_like(start, -np.inf), np.full_like(start, np.inf))
             start, box = jax.tree.map(lambda a: np.append(a, np.zeros(self._spare, a.dtype)), (start, box))
             facts["has_covariance"] = np.bool_(problem.has_covariance)
-        facts |= {"count": start.size, "eps": problem.eps, "dtype": start.dtype, "is_careful": problem.is_careful}
+        facts |= {"count": start.size, "eps": problem.eps, "is_careful": problem.is_careful}
         self.stand_in = Hosted(cast(Any, None), start, box, "auto", None, ticket=np.int32(ticket), **facts)
         _hosts[ticket] = self
 
     @classmethod
     def of(cls, problem: Any, method: Any) -> Self | None:
         """None if the problem is of another kind, or if its function is too much for NumPy."""
-        is_fit = isinstance(problem, Residuals) and not (problem.seeks_zero or problem.is_matrix_free)
+        is_fit = isinstance(problem, Residuals) and not (problem.seeks_zero or problem.is_matrix_free or problem.sparsity)
         if not (is_fit and can_call_host() and problem.size * (problem.count + 1) < 2**20) or problem.is_hasty:
             return None
         x0 = jax.tree.leaves(problem.x0)

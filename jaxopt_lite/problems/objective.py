@@ -38,6 +38,7 @@ class Objective(Problem):
     is_careful: bool = field(metadata=STATIC, default=False, kw_only=True)
     is_hasty: bool = field(metadata=STATIC, default=False, kw_only=True)
     is_unrolled: bool = field(metadata=STATIC, default=False, kw_only=True)
+    sparsity: Any = field(metadata=STATIC, default=None, kw_only=True)  # a plan from `sparse.py`, for `derived`
 
     has_fixed_rank = False  # whether a redundancy leaves `quadratic` singular at every point, and not only at minima
     seeks_zero = False  # whether only a cost of zero will do
@@ -116,6 +117,10 @@ class Objective(Problem):
         return Quadratic(
             *point, scale, eye, hessian / unit / unit[:, None], point.gradient / unit, rank_tolerance(self.eps)
         )
+
+    def derived(self, x: jax.Array) -> list[jax.Array]:
+        """The function whose derivative a Newton step needs."""
+        return [self._differentiate(x).gradient]
 
     def hessian(self, x: jax.Array, mend: bool = True) -> jax.Array:
         """The symmetric matrix of second derivatives. With `mend`, differences stand in where they are not finite."""

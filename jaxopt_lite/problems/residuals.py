@@ -50,7 +50,11 @@ class Residuals(Objective):
 
     @property
     def is_matrix_free(self) -> bool:
-        return self.count > _MOST_DENSE
+        return self.count > _MOST_DENSE and not self.sparsity
+
+    @property
+    def unread(self) -> Any:
+        return self.sparsity.unread if self.sparsity else super().unread
 
     @property
     def may_unroll(self) -> bool:
@@ -68,7 +72,15 @@ class Residuals(Objective):
 
     def residuals(self, x: jax.Array) -> list[jax.Array]:
         """The residuals as real arrays."""
-        return real_parts(jax.tree.leaves(self.function(self.unravel(x))), x.dtype)
+        leaves, axis = jax.tree.leaves(self.function(self.unravel(x))), self.loss and self.loss.axis
+        if axis is None:
+            return real_parts(leaves, x.dtype)
+        # Both parts of a complex residual belong to its observation.
+        leaves = [leaf if leaf.ndim else leaf.reshape([1] * (abs(axis) + 1)) for leaf in leaves]
+        return [jnp.concatenate(real_parts([leaf], x.dtype), axis) for leaf in leaves]
+
+    def derived(self, x: jax.Array) -> list[jax.Array]:
+        return self.residuals(x)
 
     def penalty(self, residuals: jax.Array) -> Penalty | None:
         """None for plain squares."""
@@ -106,13 +118,15 @@ class Residuals(Objective):
         return lambda v: backward([weight * change for weight, change in zip(weights, forward(v), strict=True)])
 
     def linearization(self, total: Any) -> Linearization:
-        return self.form.of(total, self.count)
+        return total if self.sparsity else self.form.of(total, self.count)
 
     def reduce(self, x: jax.Array, whole: bool = False) -> Any:
         """The tables at `x` as one small square matrix, which `linearization` takes.
 
         If `whole`, they are not cut into chunks. That is quicker to trace, and keeps the user's derivative rules.
         """
+        if self.sparsity:
+            return self.sparsity.linearization(self, x)
         if self.is_unrolled:
             tables = ([column for part in table for column in part] for table in self.tables(x, mend=False))
             return functools.reduce(jnp.add, (Gram.of_columns(columns, x.size) for columns in tables))
@@ -131,6 +145,8 @@ class Residuals(Objective):
         return total
 
     def blank(self, x: jax.Array) -> Linearization:
+        if self.sparsity:
+            return self.sparsity.blank(self, x)
         return self.form.of(jnp.zeros((x.size + 1, x.size + 1), x.dtype), x.size)
 
     def tables(self, x: jax.Array, mend: bool) -> list[list[jax.Array]]:

@@ -1,6 +1,7 @@
 """How a solution moves when the problem's data does, by the implicit function theorem."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from jaxopt_lite.linalg.dense import inner, matvec, nonzero
 from jaxopt_lite.problems.derivatives import choose_mode, linearize
 from jaxopt_lite.problems.equations import MOST_DENSE_UNKNOWNS
 from jaxopt_lite.problems.objective import Objective
+
+_MOST_SOLVES = 200  # by a sparse factor, which lacks only the curvature of the residuals
 
 # Gives the change in a function of the problem as its data changes.
 Variation = Callable[[Callable[[Objective], jax.Array]], jax.Array]
@@ -27,7 +30,10 @@ def solution_change(problem: Objective, x: jax.Array, vary: Variation) -> jax.Ar
         gradient = lax.stop_gradient(problem.optimality(x))
         free, below = box.free(x, gradient), (x <= box.lower) & (gradient >= 0)
         held = vary(lambda problem: jnp.where(free, 0, jnp.where(below, problem.box.lower, problem.box.upper)))
-    solve = _solve_dense if x.size <= MOST_DENSE_UNKNOWNS else _solve_by_products
+    if problem.sparsity:
+        solve = _solve_square if problem.seeks_zero and problem.size == x.size else _solve_by_products
+    else:
+        solve = _solve_dense if x.size <= MOST_DENSE_UNKNOWNS else _solve_by_products
     return held - solve(problem, x, free, change, held)
 
 
@@ -50,18 +56,30 @@ def _solve_dense(problem: Objective, x: jax.Array, free: jax.Array, change: jax.
     return across * matvec(inverse, rows * jnp.where(free, change, 0))
 
 
+def _solve_square(problem: Any, x: jax.Array, free: jax.Array, change: jax.Array, held: jax.Array) -> jax.Array:
+    jacobian = lax.stop_gradient(problem).jacobian(constant := lax.stop_gradient(x))[1]
+    sizes, forward = nonzero(jacobian.terms(lax.stop_gradient(problem.typical(constant)))), jax.linearize(problem.values, x)[1]
+    solve, transposed = (lambda _, right, t=t: jacobian.solve(right, sizes, t) for t in (False, True))
+    return lax.custom_linear_solve(forward, change, solve, transposed)
+
+
 def _solve_by_products(
     problem: Objective, x: jax.Array, free: jax.Array, change: jax.Array, held: jax.Array
 ) -> jax.Array:
     product = problem.hessian_product(x)
     if problem.box.bounded:
         change += product(held)
-    shrink = free / nonzero(equilibrate(lax.stop_gradient(problem).hessian_product(lax.stop_gradient(x)), x))
-    accuracy = problem.default_tol / 10
+    (constant, place), inverse = lax.stop_gradient((problem, x)), None
+    if problem.sparsity:
+        system = problem.sparsity.system(constant, place, free)
+        scale, inverse = system.scale, system.inverse()[1]
+    else:
+        scale = equilibrate(constant.hessian_product(place), x)
+    shrink, accuracy = free / nonzero(scale), problem.default_tol / 10
 
     def solve(product: Callable[[jax.Array], jax.Array], right: jax.Array) -> jax.Array:
-        solved = conjugate_gradients(product, right, accuracy, most=10 * x.size)
-        return jnp.where(solved.misfit <= accuracy**2 * inner(right, right), solved.solution, jnp.nan)
+        solved = conjugate_gradients(product, right, accuracy, _MOST_SOLVES if inverse else 10 * x.size, inverse)
+        return jnp.where(solved.misfit <= accuracy**2 * inner(right, inverse(right) if inverse else right), solved.solution, jnp.nan)
 
     def scaled(v: jax.Array) -> jax.Array:
         return jnp.where(free, shrink * product(shrink * v), v)

@@ -182,8 +182,9 @@ class _Solver:
         whole.__name__ = with_derivatives.__name__ = SOLVER
         self.whole, self.differentiable = jax.jit(whole, static_argnums=3), jax.jit(with_derivatives, static_argnums=2)
         self.begin, self.legacy = jax.jit(begin), (interpreted if hosted else jax.jit)(legacy)
+        scatters = tree.unflatten([None] * tree.num_leaves).problem.sparsity is not None
         # Without the donation, each slice would copy a large state.
-        self.slice = Paced(outermost_jit(run_slice, hastily=hosted, donate_argnums=2))
+        self.slice = Paced(outermost_jit(run_slice, hosted, scatters, donate_argnums=2))
 
     def blank(self, leaves: list[Any], earlier: Loop | None) -> tuple[list[Any], list[Any]]:
         """A loop state for the first slice to overwrite."""

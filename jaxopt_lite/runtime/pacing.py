@@ -13,6 +13,7 @@ from jaxopt_lite.compiler.interpreter import interpreted
 from jaxopt_lite.compiler.settings import Function, cache
 
 _SLICE_SECONDS = 0.15  # Python sees Ctrl-C only between calls
+_FEW_STEPS, _LONGEST = 16, 0.6  # each call maps its working memory anew, so slow steps go together for so many seconds
 _IN_A_ROW, _IN_ALL = 3, 32  # calls, after which more are likely to follow
 
 call_numbers = itertools.count()
@@ -53,7 +54,8 @@ class Paced:
         if self._is_shared and not results[0].is_fully_addressable:  # processes that work together must pause alike
             seconds = float(multihost_utils.broadcast_one_to_all(np.float32(seconds)))
         steps = max(1, steps(first) if callable(steps) else steps)
-        self.steps, self.has_run = max(1, int(_SLICE_SECONDS * steps / seconds)), True
+        rate = steps / seconds
+        self.steps, self.has_run = int(max(1, _SLICE_SECONDS * rate, min(_FEW_STEPS, _LONGEST * rate))), True
         return first, results
 
 

@@ -1,0 +1,94 @@
+"""The pattern of a sparse symmetric matrix, with the way to factorise it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from scipy import sparse
+
+from jaxopt_lite.linalg import direct
+from jaxopt_lite.linalg.direct import Solve
+from jaxopt_lite.linalg.fill import ordering
+from jaxopt_lite.linalg.indexing import Numbered, sum_at, take
+from jaxopt_lite.linalg.schur import Schur
+
+
+class Symmetric:
+    """A matrix is a vector of values: the diagonal, the entries above it, and a zero that stands for all others."""
+
+    solver: Schur | direct.Direct
+
+    def __init__(self, graph: sparse.csr_array) -> None:
+        self.n, upper = graph.shape[0], sparse.triu(graph, 1, format="coo")
+        self.rows, self.columns = (np.r_[: self.n, axis, 0].astype(np.int32) for axis in upper.coords)
+        self.size = len(self.rows)
+        numbers, above = np.arange(self.size - 1), slice(self.n, -1)
+        self._whole = [np.append(a[:-1], b[above]) for a, b in ((self.rows, self.columns), (self.columns, self.rows))]
+        self._whole.append(np.append(numbers, numbers[self.n :]))
+        self._numbered = Numbered(*self._whole, graph.shape)
+
+    @classmethod
+    def of(cls, graph: sparse.csr_array) -> Self | None:
+        """For a symmetric pattern. None if no factor of it is worth having."""
+        graph = graph + sparse.eye_array(graph.shape[0], dtype=bool, format="csr")
+        pattern = cls(graph)
+        if (schur := Schur.of(graph, pattern.places)) is not None:
+            pattern.solver = schur
+        elif (order := ordering(graph)) is not None:
+            pattern.solver = direct.cholesky(*pattern._whole, order)
+        else:
+            return None
+        return pattern
+
+    def places(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Where some entries stand among the values. Row and column n hold only zeros."""
+        return self._numbered(rows, columns, absent=self.size - 1)
+
+    def scaled(self, values: jax.Array, scale: jax.Array) -> jax.Array:
+        return values * take(scale, self.rows) * take(scale, self.columns)
+
+    def product(self, values: jax.Array, vector: jax.Array) -> jax.Array:
+        pairs = (self.rows, self.columns), (self.columns, self.rows)
+        upper, lower = (sum_at(self.n, rows, values * take(vector, columns)) for rows, columns in pairs)
+        return upper + lower - values[: self.n] * vector
+
+    def factor(self, values: jax.Array, shift: jax.Array) -> Solve:
+        """Of the matrix plus diag(shift)."""
+        return self.solver.factor(values.at[: self.n].add(shift))
+
+
+class System(NamedTuple):
+    """A Hessian over the free parameters, each times its `scale`. It is zero for the others."""
+
+    scale: jax.Array
+    factor: Callable[[jax.Array], Solve]  # of it plus a multiple of the identity
+    product: Callable[[jax.Array], jax.Array]
+    floor: float  # the curvature that rounding can feign
+    lost: Callable[[jax.Array], jax.Array] = lambda z: 0 * z  # the part of z along directions that are known to be lost
+    count_lost: Any = 0
+
+    def with_least_shift(self, right: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The least shift that gives a factor, and the solutions by it."""
+        return with_least_shift(lambda shift: self.factor(shift)(right), right, self.floor)
+
+    def inverse(self) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+        """That shift, and the way to solve for one vector."""
+        solve = self.factor(shift := self.with_least_shift(jnp.zeros((1, self.scale.size)))[0])
+        return shift, lambda right: solve(right[None].astype(float))[0].astype(right.dtype)
+
+
+def with_least_shift(attempt: Callable[[jax.Array], Any], like: Any, first: Any) -> tuple[jax.Array, Any]:
+    """The first shift of a rising series for which `attempt(shift)` is finite, and that result."""
+
+    def has_failed(carry: tuple[jax.Array, jax.Array, Any]) -> jax.Array:
+        return (carry[0] < 1e20) & ~jnp.isfinite(sum(map(jnp.sum, jax.tree.leaves(carry[2]))))
+
+    def again(carry: tuple[jax.Array, jax.Array, Any]) -> tuple[jax.Array, jax.Array, Any]:
+        shift = carry[0]  # what rounding needs is passed in long strides
+        return jnp.clip(1e-3, 10 * shift, 1000 * shift), shift, attempt(shift)
+
+    first, blank = jnp.asarray(first, float), jax.tree.map(lambda leaf: (leaf * jnp.nan).astype(leaf.dtype), like)
+    return lax.while_loop(has_failed, again, (first, first, blank))[1:]

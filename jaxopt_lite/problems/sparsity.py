@@ -1,0 +1,80 @@
+"""Finds how a large problem is sparse, once for each function and each set of index arrays."""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lite.compiler.graph import try_trace
+from jaxopt_lite.compiler.settings import cache, settings_key
+from jaxopt_lite.problems.derivatives import choose_mode
+from jaxopt_lite.problems.objective import Objective
+
+LEAST_SPARSE = 257  # parameters. Dense algebra on fewer takes about a millisecond, and its checks are stronger
+_KEPT = 4  # patterns of one function
+
+Problem = TypeVar("Problem", bound=Objective)
+
+
+class _Finding(NamedTuple):
+    read: dict[int, np.ndarray]  # copies of the data from which indices were worked out, by place among the leaves
+    sparsity: Any
+
+
+_plans: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+
+def with_sparsity(problem: Problem) -> Problem:
+    """The problem with its `sparsity`, if it has any that repays."""
+    if problem.count < LEAST_SPARSE or problem.jac in ("reverse", "finite"):
+        return problem
+    leaves, tree = jax.tree.flatten(problem.function)
+    known = _findings(type(problem), tree, problem.eps, settings_key(), *map(_is_traced, leaves))
+    found = next((f for f in known if all(np.array_equal(leaves[k], a, equal_nan=True) for k, a in f.read.items())), None)
+    if found is None:
+        known[:] = [found := _find(problem), *known[: _KEPT - 1]]
+    return replace(problem, sparsity=found.sparsity)
+
+
+@cache(8)
+def _findings(*key: Hashable) -> list[_Finding]:
+    return []
+
+
+def _is_traced(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
+def _find(problem: Objective) -> _Finding:
+    # SciPy's sparse modules take a while to import, which small problems are spared.
+    from jaxopt_lite.compiler.passes.sparsity import pattern
+    from jaxopt_lite.problems.sparse import plan
+
+    leaves, tree = jax.tree.flatten(problem.function)
+    read: dict[int, np.ndarray] = {}
+
+    def product(leaves: list[Any], x: jax.Array, tangent: jax.Array) -> list[jax.Array]:
+        function = replace(problem, function=tree.unflatten(leaves)).derived
+        if choose_mode(problem, function, x, outputs=x.size) != "forward":
+            raise NotImplementedError
+        return jax.jvp(function, (x,), (tangent,))[1]
+
+    def reader(k: int) -> Callable[[], np.ndarray] | None:
+        return None if _is_traced(leaves[k]) else lambda: read.setdefault(k, np.array(leaves[k]))
+
+    x = jax.eval_shape(lambda: problem.start)
+    if (jaxpr := try_trace(product, leaves, x, x)) is None:
+        return _Finding({}, None)
+    if (found := pattern(jaxpr, [*map(reader, range(len(leaves))), None])) is None:
+        return _Finding(read, None)
+    # The same plan for the same pattern, so that what was compiled for it serves again.
+    key = type(problem), found.shape, hashlib.blake2b(np.append(found.indptr, found.indices).astype(int)).digest()
+    if (sparsity := _plans.get(key)) is None and (sparsity := plan(problem, found)) is not None:
+        _plans[key] = sparsity
+    return _Finding(read, sparsity)
