@@ -168,7 +168,12 @@ def root(
     problem = Equations(stage(call_residuals, x0, fun, *args), x0, Box(), as_mode(jac), None)
     if bracket is not None and problem.size != 1:
         raise ValueError(f"fun gives {problem.size} equations, but a bracket serves only one. Give x0 in its place.")
-    return run(with_sparsity(problem), method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
+    return run(
+        with_sparsity(problem),
+        method,
+        partial(_result, problem.box),
+        Controls(tol, maxiter, history, progress, callback),
+    )
 
 
 def _result(box: Box, solution: Solution) -> Result:

@@ -9,19 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lite.compiler.cpu import isolated
-from jaxopt_lite.fitting.sandwich import sandwich
+from jaxopt_lite.fitting.sandwich import grouped_sandwich, sandwich
 from jaxopt_lite.linalg.dense import gram, identity, matmul, nonzero
 from jaxopt_lite.linalg.linearization import Linearization
 from jaxopt_lite.problems.residuals import Residuals, joined
 
-_MOST_PARAMETERS = 5000
+MOST_PARAMETERS = 5000
 
 
-def require_room(count: int, caller: str) -> None:
-    if count > _MOST_PARAMETERS:
+def require_room(
+    count: int, caller: str, remedy: str = "least_squares finds the values alone, for any number."
+) -> None:
+    if count > MOST_PARAMETERS:
         raise ValueError(
-            f"{caller} would need a {count:,} by {count:,} covariance, and its limit is {_MOST_PARAMETERS:,} "
-            "parameters. least_squares finds the values alone, for any number."
+            f"{caller} would need a {count:,} by {count:,} covariance, and its limit is {MOST_PARAMETERS:,} "
+            f"parameters. {remedy}"
         )
 
 
@@ -106,11 +108,13 @@ def _plain_errors(model: Linearization, free: jax.Array, observations: Any, abso
 
 def _robust_errors(problem: Residuals, x: jax.Array, observations: Any) -> Errors:
     assert problem.loss is not None
-    table = joined(problem.derivative_tables(x, mend=problem.is_careful and problem.mends))
+    table = joined(tables := problem.derivative_tables(x, mend=problem.is_careful and problem.mends))
     model = problem.linearization(problem.form.add_rows(jnp.zeros((x.size + 1, x.size + 1), x.dtype), table))
     factor, _, rss, dof, free, _ = _plain_errors(model, problem.box.movable(x), observations, False)
     basis = matmul(factor.root, jnp.where(free[:, None], table[:-1], 0))
     estimate = partial(sandwich, problem.loss, basis, table[-1], jnp.asarray(observations, x.dtype), dof)
+    if problem.loss.axis is not None:
+        estimate = partial(grouped_sandwich, problem.loss, basis, [parts[-1][0] for parts in tables], dof)
     mixing, deviation, sizes = isolated(estimate)
     rows = jnp.where(factor.in_root, matmul(mixing, factor.root), factor.rows)
     return Errors(factor._replace(rows=rows), deviation, rss, dof, free, sizes)

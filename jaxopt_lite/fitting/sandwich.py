@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.linalg.dense import cholesky_solve, gram, identity, matmul, nonzero
 from jaxopt_lite.problems.losses import Loss
@@ -19,7 +20,7 @@ _SAMPLE = 4096  # residuals to sort
 class Sandwich(NamedTuple):
     mixing: jax.Array  # the covariance is deviation² · mixingᵀ · mixing, in the coordinates of `basis`
     deviation: jax.Array
-    sizes: jax.Array  # the quantiles of the size of the noise at `LEVELS`, outliers included
+    sizes: jax.Array | None  # the quantiles of the size of the noise at `LEVELS`, outliers included
 
 
 def sandwich(loss: Loss, basis: jax.Array, residuals: jax.Array, count: jax.Array, dof: jax.Array) -> Sandwich:
@@ -60,10 +61,31 @@ def sandwich(loss: Loss, basis: jax.Array, residuals: jax.Array, count: jax.Arra
     cov = estimate(noise * jnp.sqrt(plain_leverage + tiny))
     if len(residuals) <= _SAMPLE:  # with more, the intervals are too narrow for the guess to matter
         cov = estimate(jnp.sqrt(jnp.abs(_column_sums(basis * _product(cov, basis))) + tiny))
+    return Sandwich(*_as_root(cov, rank, dof), sizes[:-1] * jnp.sqrt(count / dof))
+
+
+def grouped_sandwich(loss: Loss, basis: jax.Array, residuals: list[jax.Array], dof: jax.Array) -> Sandwich:
+    """For a loss with an axis. Each observation's pull is raised for its mean leverage, as in HC4."""
+    flat, unravel = ravel_pytree(residuals)
+    pulls, bends = jax.linearize(lambda flat: ravel_pytree(list(map(loss.pull, unravel(flat))))[0], flat)
+
+    def sums(flat: jax.Array) -> jax.Array:
+        return ravel_pytree(list(map(loss.sums, unravel(flat))))[0]
+
+    eye, bent = identity(len(basis), basis.dtype), jax.vmap(bends)(basis)
+    inverse = gram(cholesky_solve(matmul(bent, basis.T) + eye - gram(basis), eye).T)
+    influence = matmul(inverse, basis)
+    leverage = jnp.clip(sums(jnp.sum(bent * influence, axis=0)) / sums(jnp.ones_like(flat)), 0, 0.7)
+    inflation = (1 - leverage) ** -jnp.clip(leverage / jnp.mean(leverage), 1, 3)
+    cov = gram(jax.vmap(sums)(influence * pulls) * jnp.sqrt(inflation))
+    return Sandwich(*_as_root(cov, flat.size - dof, dof), None)
+
+
+def _as_root(cov: jax.Array, rank: jax.Array, dof: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The `mixing` and the `deviation`."""
     variance = jnp.trace(cov) / rank
-    shape = cov / nonzero(variance) + eye * 64 * jnp.finfo(cov.dtype).eps * rank
-    deviation = jnp.where(dof > 0, jnp.sqrt(variance), jnp.inf)
-    return Sandwich(cholesky_solve(shape, shape), deviation, sizes[:-1] * jnp.sqrt(count / dof))
+    shape = cov / nonzero(variance) + identity(len(cov), cov.dtype) * 64 * jnp.finfo(cov.dtype).eps * rank
+    return cholesky_solve(shape, shape), jnp.where(dof > 0, jnp.sqrt(variance), jnp.inf)
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:

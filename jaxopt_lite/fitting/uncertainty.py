@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jaxopt_lite.compiler.program import Program
 from jaxopt_lite.compiler.settings import standard_modes
-from jaxopt_lite.compiler.tracing import stage
-from jaxopt_lite.fitting.covariance import Errors, Factor, least_squares_errors, require_room
+from jaxopt_lite.compiler.tracing import call, stage
+from jaxopt_lite.fitting.block import block_errors, restricted
+from jaxopt_lite.fitting.covariance import MOST_PARAMETERS, Errors, Factor, least_squares_errors, require_room
 from jaxopt_lite.fitting.fit import Fit, Noise
 from jaxopt_lite.fitting.model import Model
 from jaxopt_lite.fitting.nonlinearity import Evidence
@@ -24,10 +26,13 @@ from jaxopt_lite.linalg.dense import cholesky_solve, identity, nonzero
 from jaxopt_lite.problems.box import Box
 from jaxopt_lite.problems.objective import Objective
 from jaxopt_lite.problems.residuals import Residuals
+from jaxopt_lite.problems.sparsity import with_sparsity
 from jaxopt_lite.result import Result, names_of
 from jaxopt_lite.runtime.implicit import differentiated_as
 from jaxopt_lite.solve import call_cost, call_residuals
 from jaxopt_lite.status import Status, has_failed
+
+_MOST_GRADIENTS = 2**26  # entries, for `of`: about 3 GB of work space
 
 
 @standard_modes
@@ -36,10 +41,12 @@ def uncertainty(
     result: Result,
     args: Any = (),
     *,
+    of: Callable[[Any], Any] | None = None,
     kind: str = "residuals",
     absolute_sigma: bool = False,
     loss: str = "linear",
     f_scale: float = 1.0,
+    loss_axis: int | None = None,
     jac: str | bool | None = "auto",
 ) -> Fit:
     """The errors of a solution, as a `Fit` whose parameters are named after their places in `result.x`.
@@ -47,11 +54,13 @@ def uncertainty(
     Args:
         fun: The function that was solved, with the same `args`.
         result: What the solver returned. It holds the bounds, and a parameter with equal bounds counts as fixed.
+        of: A function of `x`, such as `lambda x: x["poses"][-1]`. The fit is then of its values alone, and the whole
+            covariance, which is limited to 5,000 parameters, is not needed.
         kind: `"residuals"` after `least_squares`, or `"nll"` after minimising a negative log-likelihood, summed over
             the observations. The covariance is then the inverse Hessian.
         absolute_sigma: Whether the residuals are already divided by their true standard deviations. If not, their
             common size is estimated.
-        loss: The loss that `least_squares` was given, with its `f_scale`.
+        loss: The loss that `least_squares` was given, with its `f_scale` and `loss_axis`.
         jac: How to differentiate, as for the solver.
 
     Examples:
@@ -67,50 +76,92 @@ def uncertainty(
         raise ValueError(f'kind={kind!r} is not one of "residuals" and "nll".')
     if not isinstance(result, Result):
         raise TypeError(f"result is a {type(result).__name__}. Give what least_squares or minimize returned.")
-    x, robust, mode, box = result.x, as_loss(loss, f_scale), as_mode(jac), Box(*result._bounds or ())
-    require_room(sum(leaf.size for leaf in jax.tree.leaves(x)), "uncertainty")
+    x, mode, box = result.x, as_mode(jac), Box(*result._bounds or ())
+    chosen = None if of is None else _chosen(of, x)
+    shown = x if chosen is None else chosen.output
+    require_room(_count(shown), "uncertainty", "Choose some with of=lambda x: ...")
+    function = stage(call_cost if kind == "nll" else call_residuals, x, fun, *as_args(args))
+    robust = as_loss(loss, f_scale, loss_axis, function.output)
     if kind == "nll":
-        problem = Objective(stage(call_cost, x, fun, *as_args(args)), x, box, mode)
+        problem = Objective(function, x, box, mode)
     else:
-        problem = Residuals(stage(call_residuals, x, fun, *as_args(args)), x, box, mode, robust, is_careful=True)
+        problem = Residuals(function, x, box, mode, robust, is_careful=True)
+    problem = problem if chosen is None else with_sparsity(problem)
     known_scale = kind == "nll" or (bool(absolute_sigma) and robust is None)
-    params, cov, statistics, status, met, mismatch = _assess(problem, result.status, result.cost, known_scale)
+    params, cov, statistics, status, met, mismatch = _assess(problem, chosen, result.status, result.cost, known_scale)
     if not is_traced(mismatch) and mismatch:
         raise ValueError(
-            "result.cost is not the cost of fun at result.x. Give the same fun, args, loss and f_scale as the solver "
+            "result.cost is not the cost of fun at result.x. Give the same fun, args and loss options as the solver "
             'had, and kind="nll" after minimize.'
         )
     noise = "likelihood" if kind == "nll" else "robust" if robust else "gaussian"
-    names, like = tuple(names_of(x)), jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), x)
-    model = _TreeModel(names, tuple(range(len(names))), jax.tree.structure(x), tuple(map(np.shape, jax.tree.leaves(x))))
-    evidence = Evidence(problem.function, like, box, mode, (), noise)
-    fields = params, cov, status, result.nit, result.nfev, None, met, statistics, model
-    return Fit(*fields, Noise(noise, is_known=known_scale), _evidence=evidence, _blame=result._blame)
+    names, shapes = tuple(names_of(shown)), tuple(leaf.shape for leaf in jax.tree.leaves(shown))
+    model = _TreeModel(names, tuple(range(len(names))), jax.tree.structure(shown), shapes)
+    fields = (
+        params,
+        cov,
+        status,
+        result.nit,
+        result.nfev,
+        None,
+        met,
+        statistics,
+        model,
+        Noise(noise, False, known_scale),
+    )
+    if chosen is not None:
+        return Fit(*fields)
+    like = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), x)
+    return Fit(*fields, _evidence=Evidence(function, like, box, mode, (), noise), _blame=result._blame)
 
 
-@partial(jax.jit, static_argnums=3)
-def _assess(problem: Objective, status: jax.Array, cost: jax.Array, known_scale: bool) -> tuple[Any, ...]:
-    def errors(inputs: tuple[Objective, jax.Array], differentiable: bool) -> tuple[jax.Array, Statistics, jax.Array]:
-        problem, status = inputs
-        x, outcome = ravel_pytree(problem.x0)[0], status
-        if isinstance(problem, Residuals):
-            count = problem.size
-            found = least_squares_errors(problem, x, None, count, known_scale, differentiable)
+def _count(tree: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def _chosen(of: Any, x: Any) -> Program:
+    if not callable(of):
+        raise TypeError(f"of is a {type(of).__name__}. Give a function of x, such as lambda x: x[:3].")
+    chosen = stage(call, x, of)
+    if not _count(chosen.output) or any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(chosen.output)):
+        raise ValueError("of must return real floating-point values, and at least one.")
+    if (size := _count(chosen.output) * _count(x)) > _MOST_GRADIENTS:
+        raise ValueError(
+            f"of returns {_count(chosen.output):,} values, whose gradients have {size:,} entries. The limit is "
+            f"{_MOST_GRADIENTS:,}, so ask for at most {_MOST_GRADIENTS // _count(x):,} at a time."
+        )
+    return chosen
+
+
+@partial(jax.jit, static_argnums=4)
+def _assess(problem: Objective, chosen: Program | None, status: Any, cost: Any, known_scale: bool) -> tuple[Any, ...]:
+    def errors(inputs: Any, differentiable: bool) -> tuple[jax.Array, Statistics, jax.Array, jax.Array]:
+        problem, chosen, status = inputs
+        x, convex, count = ravel_pytree(problem.x0)[0], True, problem.size * isinstance(problem, Residuals)
+        gradients = chosen and jax.jacrev(lambda x: ravel_pytree(chosen(problem.unravel(x)))[0].astype(x.dtype))(x)
+        if problem.sparsity or x.size > MOST_PARAMETERS:
+            found, convex = block_errors(problem, x, gradients, known_scale)
         else:
-            (found, convex), count = _likelihood_errors(problem, x, differentiable), 0
-            outcome = jnp.where(convex | has_failed(status), status, Status.SADDLE)
-        return *Statistics.of(found, jnp.nan, count, has_failed(outcome)), outcome
+            if isinstance(problem, Residuals):
+                found = least_squares_errors(problem, x, None, count, known_scale, differentiable)
+            else:
+                found, convex = _likelihood_errors(problem, x, differentiable)
+            found = found if chosen is None else restricted(found, gradients)
+        outcome, met = jnp.where(convex | has_failed(status), status, Status.SADDLE), problem.box.met(x)
+        if chosen is not None:  # a quantity is on a bound if all that it depends on is
+            met = jnp.min(jnp.where(gradients != 0, met, 2), axis=1)
+        return *Statistics.of(found, jnp.nan, count, has_failed(outcome)), outcome, met
 
-    constant = jax.lax.stop_gradient(problem)
-    cov, statistics, status = differentiated_as(
-        partial(errors, differentiable=True), errors((constant, status), False), (problem, status)
+    constant, inputs = jax.lax.stop_gradient(problem), (problem, chosen, status)
+    cov, statistics, status, met = differentiated_as(
+        partial(errors, differentiable=True), errors(jax.lax.stop_gradient(inputs), False), inputs
     )
     x = constant.start
     # Near an exact fit the cost is all rounding, which is measured by how far rounding x moves it.
     nearby = constant.box.clip(x * (1 + 64 * problem.eps * jnp.array([[0], [1], [-1]], x.dtype)))
     costs = jax.lax.map(constant.cost, nearby)
     mismatch = jnp.abs(costs[0] - cost) > problem.eps**0.25 * jnp.abs(cost) + jnp.ptp(costs)
-    return ravel_pytree(problem.x0)[0], cov, statistics, status, constant.box.met(x), mismatch
+    return ravel_pytree(chosen(problem.x0) if chosen else problem.x0)[0], cov, statistics, status, met, mismatch
 
 
 def _likelihood_errors(problem: Objective, x: jax.Array, differentiable: bool) -> tuple[Errors, jax.Array]:

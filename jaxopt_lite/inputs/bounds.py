@@ -26,7 +26,9 @@ class Bounds(NamedTuple):
     upper: Any = None
 
 
-def as_problem(x0: Any, args: Any, bounds: Any = None, fixed: Any = None, pairs: bool = False) -> tuple[Any, tuple[Any, ...], Box]:
+def as_problem(
+    x0: Any, args: Any, bounds: Any = None, fixed: Any = None, pairs: bool = False
+) -> tuple[Any, tuple[Any, ...], Box]:
     """A solver's start, arguments and box. Their labels are compared first, since arrays have none."""
     if type(x0) not in (np.ndarray, list, float, int):
         require_same_order(x0=x0, bounds=bounds, fixed=fixed, args=args)

@@ -23,7 +23,9 @@ def holding(box: Box, x0: Any, fixed: Any) -> Box:
         return box
     lower, upper = box if box.bounded else (-np.inf, np.inf)
     if xp is np and (outside := held & ((x + np.spacing(abs(x)) < lower) | (x - np.spacing(abs(x)) > upper))).any():
-        raise ValueError(f"x0 is outside the bounds{locate(outside, 'parameter')}, where it is fixed. Move one of them.")
+        raise ValueError(
+            f"x0 is outside the bounds{locate(outside, 'parameter')}, where it is fixed. Move one of them."
+        )
     return Box(xp.where(held, x, lower), xp.where(held, x, upper))
 
 

@@ -1,6 +1,6 @@
 """A sparse Jacobian as stacks of small dense tiles, and its products from those."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,17 @@ from jax import lax
 from scipy import sparse
 
 from jaxopt_lite.compiler.cpu import short_sum
-from jaxopt_lite.linalg.indexing import Numbered, add_at, appended, batched, members, membership, ranks, renumbered, take
+from jaxopt_lite.linalg.indexing import (
+    Numbered,
+    add_at,
+    appended,
+    batched,
+    members,
+    membership,
+    ranks,
+    renumbered,
+    take,
+)
 from jaxopt_lite.linalg.symmetric import Symmetric
 
 _MOST_ROWS = 32  # of a tile
@@ -37,7 +47,10 @@ class Assembly:
         self.pattern, self._stacks = pattern, []
         for kind in range(kinds.max(initial=-1) + 1):
             height, width = (sizes[kinds == kind].max() for sizes in (heights, widths))
-            chosen, offsets = batched(np.flatnonzero(kinds == kind), width * max(width, height))[..., None], np.arange(width)
+            chosen, offsets = (
+                batched(np.flatnonzero(kinds == kind), width * max(width, height))[..., None],
+                np.arange(width),
+            )
             places = np.where((chosen >= 0) & (offsets < widths[chosen]), unions.indptr[chosen] + offsets, -1)
             columns, own = appended(unions.indices, n)[places], rows[chosen[..., 0], :height]
             first, second = (columns[..., side] for side in np.triu_indices(width))

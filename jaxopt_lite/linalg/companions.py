@@ -1,6 +1,6 @@
 """Directions that a few parameters have lost among themselves, as the four parts of a quaternion have its length."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp

@@ -27,7 +27,9 @@ def ordering(graph: sparse.csr_array) -> np.ndarray | None:
     places = spilu(narrow(stand_in), drop_tol=1, fill_factor=1, permc_spec="MMD_AT_PLUS_A", **options).perm_c
     order = np.concatenate([np.flatnonzero(~is_dense)[np.argsort(places)], np.flatnonzero(is_dense)])
     postorder, counts = column_counts(graph[order][:, order])
-    return order[postorder] if counts.sum() <= MOST_ENTRIES and np.square(counts, dtype=float).sum() <= most_work else None
+    return (
+        order[postorder] if counts.sum() <= MOST_ENTRIES and np.square(counts, dtype=float).sum() <= most_work else None
+    )
 
 
 def column_counts(graph: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
@@ -56,7 +58,9 @@ def column_counts(graph: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
 def _elimination_tree(graph: sparse.csr_array) -> list[int]:
     """Each column's parent, or n. Of all edges it needs only a spanning forest that joins the parts as early."""
     n, lower = graph.shape[0], sparse.tril(graph, -1, format="coo")
-    forest = csgraph.minimum_spanning_tree(narrow(sparse.csr_array((lower.row + 1.0, lower.coords), graph.shape))).tocoo()
+    forest = csgraph.minimum_spanning_tree(
+        narrow(sparse.csr_array((lower.row + 1.0, lower.coords), graph.shape))
+    ).tocoo()
     later, earlier = np.maximum(*forest.coords), np.minimum(*forest.coords)
     parents, roots, order = [n] * n, list(range(n)), np.argsort(later)
     for i, k in zip(later[order].tolist(), earlier[order].tolist(), strict=True):

@@ -59,8 +59,13 @@ class Gram(NamedTuple):
         return Inverse.blank(like)
 
     def resolves(self, floor: jax.Array) -> jax.Array:
-        info, lengths = jnp.finfo(floor.dtype), jnp.append(self.lengths[:-1], jnp.maximum(self.lengths[-1], floor))
-        return jnp.all((lengths > float(info.tiny) ** 0.5 / float(info.eps)) & (lengths < float(info.tiny) ** -0.5))
+        return squares_fit(self.lengths, floor)
 
     def null_space(self, free: Any) -> None:
         return None
+
+
+def squares_fit(lengths: jax.Array, floor: jax.Array) -> jax.Array:
+    """`Linearization.resolves`, for a kind that squares the entries of J."""
+    info, lengths = jnp.finfo(floor.dtype), jnp.append(lengths[:-1], jnp.maximum(lengths[-1], floor))
+    return jnp.all((lengths > float(info.tiny) ** 0.5 / float(info.eps)) & (lengths < float(info.tiny) ** -0.5))

@@ -55,9 +55,10 @@ def renumbered(labels: np.ndarray, most: Any = None) -> np.ndarray:
 
 
 def members(labels: np.ndarray) -> np.ndarray:
-    """A row for each label, with the places at which it stands, filled up with -1."""
-    table = np.full((labels.max(initial=-1) + 1, np.bincount(labels).max(initial=0)), -1)
-    table[labels, ranks(labels)] = np.arange(len(labels))
+    """A row for each label but -1, with the places at which it stands, filled up with -1."""
+    (places,) = np.nonzero(labels >= 0)
+    table = np.full((labels.max(initial=-1) + 1, np.bincount(labels[places]).max(initial=0)), -1)
+    table[labels[places], ranks(labels[places])] = places
     return table
 
 

@@ -17,7 +17,19 @@ from scipy.sparse import csgraph
 from jaxopt_lite.compiler.cpu import short_sum
 from jaxopt_lite.linalg.dense import identity, inverse_roots
 from jaxopt_lite.linalg.direct import Solve
-from jaxopt_lite.linalg.indexing import (add_at, appended, batched, equal_rows, members, membership, narrow, ranks, renumbered, sum_at, take)
+from jaxopt_lite.linalg.indexing import (
+    add_at,
+    appended,
+    batched,
+    equal_rows,
+    members,
+    membership,
+    narrow,
+    ranks,
+    renumbered,
+    sum_at,
+    take,
+)
 
 _MOST_BLOCK = 16  # unknowns in a block or a group
 _MOST_WASTE = 4  # times the matrix's entries, which the padded blocks and links may hold

@@ -10,17 +10,15 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from scipy import sparse
 
 from jaxopt_lite.compiler.control_flow import STATIC, when
 from jaxopt_lite.linalg.assembly import Assembly
 from jaxopt_lite.linalg.companions import Companions
 from jaxopt_lite.linalg.conjugate_gradients import conjugate_gradients
-from jaxopt_lite.linalg.dense import cholesky_solve, identity, inner, matmul, matvec, nonzero, vecmat
+from jaxopt_lite.linalg.dense import inner, matmul, matvec, nonzero, vecmat
 from jaxopt_lite.linalg.direct import Solve
-from jaxopt_lite.linalg.gram import Gram
-from jaxopt_lite.linalg.indexing import appended, equal_rows, members, sum_at, take
+from jaxopt_lite.linalg.gram import squares_fit
 from jaxopt_lite.linalg.quadratic import rank_tolerance
 from jaxopt_lite.linalg.symmetric import Symmetric, System, with_least_shift
 
@@ -41,7 +39,8 @@ class SparseInverse(NamedTuple):
     step: jax.Array
     decrement: jax.Array
     is_resolved: jax.Array  # the least damping has had little part in the step
-    is_weak: jax.Array  # the companions that have nearly lost a direction among themselves
+    is_sliding: jax.Array  # the companions that have a slope in a direction with almost no curvature
+    is_lost: jax.Array  # those that have a direction with none that a factor resolves
 
     @property
     def rank(self) -> int:
@@ -67,8 +66,6 @@ class SparseGram:
     layout: Layout = field(metadata=STATIC)
     is_careful: bool = field(metadata=STATIC)
 
-    resolves = Gram.resolves
-
     @classmethod
     def of(cls, layout: Layout, products: Any, dense: Any, residuals: Any, length: Any, is_careful: bool) -> Self:
         """From the products of J with its colours, its dense rows as [J, r], and the residuals with their `length`."""
@@ -85,7 +82,7 @@ class SparseGram:
         return cls(tiles, dense, jnp.zeros_like(x), jnp.zeros(x.size + 1, x.dtype), layout, is_careful)
 
     def blank_inverse(self, like: jax.Array) -> SparseInverse:
-        return SparseInverse(like, like[0], jnp.zeros((), bool), jnp.zeros(like.shape, bool))
+        return SparseInverse(like, like[0], jnp.zeros((), bool), *[jnp.zeros(like.shape, bool)] * 2)
 
     @property
     def floor(self) -> float:
@@ -101,6 +98,10 @@ class SparseGram:
     def _shrink(self) -> jax.Array:
         return 1 / nonzero(self.lengths[:-1]).astype(float)
 
+    def resolves(self, floor: jax.Array) -> jax.Array:
+        """A column of zeros is for the caller to judge."""
+        return squares_fit(jnp.append(nonzero(self.lengths[:-1]), self.lengths[-1]), floor)
+
     def curvature(self, z: jax.Array) -> jax.Array:
         images = [*self.layout.assembly.forward(self.tiles, z * self._shrink), matvec(self.dense, z * self._shrink)]
         return sum(jnp.sum(image**2) for image in images).astype(z.dtype)
@@ -114,22 +115,23 @@ class SparseGram:
     def system(self, free: Any) -> System:
         return self._system(free)[0]
 
-    def _system(self, free: Any) -> tuple[System, jax.Array, jax.Array]:
-        """With the redundant directions of companions, and their least curvatures."""
+    def _system(self, free: Any) -> tuple[System, jax.Array, tuple[jax.Array, jax.Array]]:
+        """With the redundant directions of companions, and which of those are sliding and lost."""
         companions, shrink, floor = self.layout.companions, free * self._shrink, self.floor
         values, dense = self.layout.assembly.gram(self.tiles, shrink), self.dense * shrink
         weakest, curvature = companions.weakest(values, dense, jnp.where(free & (self.lengths[:-1] > 0), floor, 1))
         is_level = jnp.abs(companions.sums(weakest * self.cosines)) <= self._blur
-        lost = jnp.where((curvature < _LOST * floor) & is_level, weakest, 0)
+        is_sliding, is_lost = (curvature < floor**0.6) & ~is_level, curvature < _LOST * floor
+        lost = jnp.where(is_lost & is_level, weakest, 0)
 
         def factor(shift: jax.Array) -> Solve:
             return _with_rows(self.layout.pattern.factor(values, jnp.where(free, shift, 1)), dense)
 
         parts = lambda z: free * self.product(free * z), floor, lambda z: z - companions.shortest(z, lost)
-        return System(self.lengths[:-1], factor, *parts, jnp.round(inner(lost, lost))), lost, curvature
+        return System(self.lengths[:-1], factor, *parts, jnp.round(inner(lost, lost))), lost, (is_sliding, is_lost)
 
     def invert(self, free: Any, damping: jax.Array) -> SparseInverse:
-        (system, lost, curvature), downhill = self._system(free), jnp.where(free, -self.cosines, 0).astype(float)
+        (system, lost, flags), downhill = self._system(free), jnp.where(free, -self.cosines, 0).astype(float)
 
         def attempt(floor: jax.Array) -> SparseInverse:
             solve, noise = system.factor(damping + floor), self._blur**2 / floor
@@ -144,7 +146,7 @@ class SparseGram:
             # In the units of the columns, a quaternion near an axis could change its length many times over.
             step = self.layout.companions.shortest(z, lost, self._shrink**2).astype(damping.dtype)
             decrement = jnp.sqrt(inner(downhill, z)).astype(damping.dtype)
-            return SparseInverse(step, decrement, is_resolved | self.is_careful, curvature < self.floor**0.6)
+            return SparseInverse(step, decrement, is_resolved | self.is_careful, *flags)
 
         is_sound = jnp.isfinite(jnp.sum(self.lengths) + jnp.sum(damping))
         return with_least_shift(attempt, self.blank_inverse(damping), jnp.where(is_sound, self.floor, jnp.inf))[1]

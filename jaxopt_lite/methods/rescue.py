@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lite.checks.drift import drift
 from jaxopt_lite.checks.plain import is_plain_fit
 from jaxopt_lite.checks.verdict import Verdict, examine
 from jaxopt_lite.compiler.control_flow import select, when
@@ -75,27 +74,24 @@ class Rescue(TrustRegion):
     def judge(
         self, problem: Residuals, state: State, candidate: Linearization, progress: Progress, tol: Any, last: Any
     ) -> tuple[State, jax.Array]:
-        x, model, (undamped, _, is_short, unsettled, is_stalled) = state.x, state.model, progress
+        x, model, (undamped, _, is_short, _, is_stalled) = state.x, state.model, progress
         is_plain = is_plain_fit(problem, x, model, state.noise) & undamped.is_accurate(problem.eps)
         is_plain |= problem.is_affine & (state.noise < 1e-2)
         is_plain &= undamped.rank >= jnp.sum(super().region(problem, state).free)
         status = jnp.where(is_short & is_plain & progress.is_settled, Status.CONVERGED, Status.RUNNING)
         status = jnp.where(is_finite(model), status, Status.NONFINITE)
         in_doubt = ~state.is_start & (is_stalled | (is_short & ~is_plain))
-        state, status = _examine(problem, state, undamped, status, in_doubt, tol)
-        if problem.sparsity:
-            found = drift(problem, x, model, undamped.is_weak, unsettled, tol)
-            fails = found.is_spent & (found.status == Status.DIVERGED)
-            blame, status = select(fails, (found.parameters, found.status), (state.record.blame, status))
-            state = state._replace(record=state.record._replace(blame=blame))
-        return _start_over(problem, state, status, tol, last)
+        return _start_over(problem, *_examine(problem, state, undamped, status, in_doubt, tol), tol, last)
 
     def answer(self, problem: Residuals, state: State, status: jax.Array, tol: jax.Array) -> Answer:
         state = _best(state)
-        return Answer(state.x, state.cost, status, state.record.blame & (status != Status.NO_ROOT), state.model)
+        blame = state.record.blame if state.drifting is None else state.record.blame | state.drifting
+        return Answer(state.x, state.cost, status, blame & (status != Status.NO_ROOT), state.model)
 
 
-def _examine(problem: Residuals, state: State, undamped: Any, status: Any, in_doubt: jax.Array, tol: Any) -> tuple[State, jax.Array]:
+def _examine(
+    problem: Residuals, state: State, undamped: Any, status: Any, in_doubt: jax.Array, tol: Any
+) -> tuple[State, jax.Array]:
     """Have the point examined if it is in doubt, and now and then if the solve crawls. Go on from any lower one."""
     is_due = (status == Status.RUNNING) & (tol > 0) & (in_doubt | (state.steps % _SURVEY == 0))
 

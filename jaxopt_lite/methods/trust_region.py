@@ -8,8 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxopt_lite.checks.drift import Drift, gain_tolerance
 from jaxopt_lite.checks.plain import is_plain_fit
 from jaxopt_lite.compiler.control_flow import select
 from jaxopt_lite.linalg.dense import nonzero, norm
@@ -45,11 +47,12 @@ class TrustRegion(Method):
         candidate = problem.linearization(total)
         comparison = compare(problem, old, candidate)
         state = move(problem, old, candidate, comparison)
-        state = self.resize(problem, old, state, comparison)
+        state = self.resize(problem, old, state, comparison, tol)
         region = self.region(problem, state)
         proposal = self._propose_inward(problem, state, region)
         state, progress = aim(problem, state, region, *proposal, (candidate.lengths - old.model.lengths)[:-1], tol)
-        state, status = self.judge(problem, state, candidate, progress, tol, last)
+        judge = self._judge_with_drift if problem.sparsity else self.judge
+        state, status = judge(problem, state, candidate, progress, tol, last)
         return state, Report(1, status)
 
     @abstractmethod
@@ -60,7 +63,7 @@ class TrustRegion(Method):
         """The radius to begin with, given the scaled length of the start."""
         return reach
 
-    def resize(self, problem: Residuals, old: State, state: State, comparison: Comparison) -> State:
+    def resize(self, problem: Residuals, old: State, state: State, comparison: Comparison, tol: jax.Array) -> State:
         return resize(state, comparison, *self.measure(problem, old, state))
 
     def measure(self, problem: Residuals, old: State, state: State) -> tuple[jax.Array, jax.Array]:
@@ -110,6 +113,24 @@ class TrustRegion(Method):
         finishes &= (status == Status.CONVERGED) & (tol > 0)
         return state._replace(x=jnp.where(finishes, state.trial, state.x)), status
 
+    def _judge_with_drift(
+        self, problem: Residuals, state: State, candidate: Linearization, progress: Progress, tol: Any, last: Any
+    ) -> tuple[State, jax.Array]:
+        inverse, gain = progress.undamped, gain_tolerance(problem, tol)
+        drift = Drift.of(problem, state, inverse, progress.unsettled, tol)
+        others_have_ended = (state.decrement**2 <= gain) & self.is_undamped(state, gain)
+        others_have_ended &= jnp.all(drift.parameters | ~progress.unsettled)
+        progress = progress._replace(
+            undamped=inverse._replace(is_resolved=inverse.is_resolved | jnp.any(drift.parameters)),
+            unsettled=progress.unsettled | ~self.is_undamped(state, tol**2),
+        )
+        state, status = self.judge(problem, state._replace(drifting=drift.parameters), candidate, progress, tol, last)
+        return state, drift.verdict(status, others_have_ended)
+
+    def is_undamped(self, state: State, tolerance: jax.Array) -> Any:
+        """Whether the decrement shows what is left to gain."""
+        return np.True_
+
     def answer(self, problem: Residuals, state: State, status: jax.Array, tol: jax.Array) -> Answer:
         x, model = state.x, state.model
         status = jnp.where((status == Status.CONVERGED) & ~is_plain_fit(problem, x, model, state.noise), RETRY, status)
@@ -117,7 +138,7 @@ class TrustRegion(Method):
             is_lost = ~model.invert(problem.box.movable(x), jnp.zeros_like(x)).is_accurate(problem.eps)
             status = jnp.where((status <= Status.COMPLETED) & is_lost & problem.has_covariance, RETRY, status)
         status = problem.certify(x, status, tol)
-        return Answer(x, state.cost, jnp.where(status == Status.NO_ROOT, RETRY, status), None, model)
+        return Answer(x, state.cost, jnp.where(status == Status.NO_ROOT, RETRY, status), state.drifting, model)
 
     def prepare(self, problem: Residuals) -> Method:
         return TruncatedGaussNewton(self.first_damping) if problem.is_matrix_free else self
@@ -125,9 +146,14 @@ class TrustRegion(Method):
     def init(self, problem: Residuals, x: jax.Array, earlier: jax.Array | None) -> tuple[State, Report]:
         zero, yes, none = jnp.zeros((), x.dtype), jnp.ones((), bool), jnp.int32(0)
         scale = jnp.zeros_like(x) if earlier is None else jnp.where(jnp.isfinite(earlier), earlier, 0)
-        return State(x, problem.blank(x), scale, zero, x, yes, ~yes, none, zero, zero, none), Report(0, Status.RUNNING)
+        state = State(x, problem.blank(x), scale, zero, x, yes, ~yes, none, zero, zero, none)
+        return state._replace(drifting=jnp.zeros(x.shape, bool) if problem.sparsity else None), Report(
+            0, Status.RUNNING
+        )
 
     def evaluate(self, problem: Residuals, state: State) -> Any:
+        if problem.sparsity:
+            return problem.sparsity.linearization(problem, state.trial, state.x, state.steps == 0)
         return problem.reduce(state.trial)
 
     def legacy(self, state: State) -> jax.Array:

@@ -23,10 +23,15 @@ class State(NamedTuple):
     decrement: jax.Array  # of the undamped inverse at x
     noise: jax.Array  # rounding error in the residuals, relative to their norm
     steps: jax.Array  # of this attempt
-    record: Any = None  # for the careful form
+    record: Any = None  # for a subclass
+    drifting: Any = None  # in a sparse problem: as `Drift` last found them
 
     def resume_at(self, x: jax.Array) -> "State":
         return self._replace(trial=x, is_start=jnp.ones((), bool), doubts=jnp.int32(0))
+
+    @property
+    def is_stalled(self) -> jax.Array:
+        return self.doubts >= 10
 
     @property
     def cost(self) -> jax.Array:
@@ -110,7 +115,7 @@ def aim(
     trial = problem.box.land(x, step + nudge, lambda step: _promise(model, step)[1])
     tries_zero = ~state.tried_zero & problem.has_vanished(trial, tol)
 
-    decrement, rate, is_stalled = undamped.decrement, undamped.decrement / state.decrement, state.doubts >= 10
+    decrement, rate, is_stalled = undamped.decrement, undamped.decrement / state.decrement, state.is_stalled
     # Steps that grow, though their gains are lost in rounding, are leaving a weak saddle.
     is_short = decrement <= jnp.where(is_stalled & ~(rate > 1), problem.loose(tol), tol) + state.noise
     # A column that changes with each step, as that of exp(x) does, belongs to a parameter that has not arrived.

@@ -85,7 +85,9 @@ class Host:
     @classmethod
     def of(cls, problem: Any, method: Any) -> Self | None:
         """None if the problem is of another kind, or if its function is too much for NumPy."""
-        is_fit = isinstance(problem, Residuals) and not (problem.seeks_zero or problem.is_matrix_free or problem.sparsity)
+        is_fit = isinstance(problem, Residuals) and not (
+            problem.seeks_zero or problem.is_matrix_free or problem.sparsity
+        )
         if not (is_fit and can_call_host() and problem.size * (problem.count + 1) < 2**20) or problem.is_hasty:
             return None
         x0 = jax.tree.leaves(problem.x0)

@@ -15,7 +15,6 @@ from jaxopt_lite.compiler.interpreter import interpreted
 from jaxopt_lite.compiler.passes.dependence import Dependence
 from jaxopt_lite.compiler.passes.rows import fold_rows
 from jaxopt_lite.compiler.platform import on_cpu
-from jaxopt_lite.linalg.dense import nonzero
 from jaxopt_lite.linalg.gram import Gram
 from jaxopt_lite.linalg.linearization import Linearization
 from jaxopt_lite.linalg.qr import QR
@@ -71,16 +70,19 @@ class Residuals(Objective):
         return not (self.is_affine or self.seeks_zero)
 
     def residuals(self, x: jax.Array) -> list[jax.Array]:
-        """The residuals as real arrays."""
+        """The residuals as real arrays, with any axis of the loss last."""
         leaves, axis = jax.tree.leaves(self.function(self.unravel(x))), self.loss and self.loss.axis
         if axis is None:
             return real_parts(leaves, x.dtype)
         # Both parts of a complex residual belong to its observation.
-        leaves = [leaf if leaf.ndim else leaf.reshape([1] * (abs(axis) + 1)) for leaf in leaves]
-        return [jnp.concatenate(real_parts([leaf], x.dtype), axis) for leaf in leaves]
+        rows = (jnp.moveaxis(leaf, axis, -1) if leaf.ndim else leaf[None] for leaf in leaves)
+        return [jnp.concatenate(real_parts([leaf], x.dtype), -1) for leaf in rows]
 
-    def derived(self, x: jax.Array) -> list[jax.Array]:
-        return self.residuals(x)
+    def derived(self, x: jax.Array, penalties: list[Penalty] | None = None) -> list[jax.Array]:
+        """The residuals, weighted by some penalties or their own. No derivative passes through the weights."""
+        parts = self.residuals(x)
+        found = penalties or map(self.penalty, jax.lax.stop_gradient(parts))
+        return [r if penalty is None else penalty.weighted(r) for r, penalty in zip(parts, found, strict=True)]
 
     def penalty(self, residuals: jax.Array) -> Penalty | None:
         """None for plain squares."""
@@ -114,8 +116,12 @@ class Residuals(Objective):
     def gauss_newton_product(self, x: jax.Array) -> Callable[[jax.Array], jax.Array]:
         """v ↦ JᵀWJ·v, without J. W holds the weights of the loss."""
         values, forward, backward = jacobian_products(self, self.residuals, x)
-        weights = [1 if (penalty := self.penalty(r)) is None else penalty.weight for r in values]
-        return lambda v: backward([weight * change for weight, change in zip(weights, forward(v), strict=True)])
+        penalties = list(map(self.penalty, values))
+
+        def weighted(changes: list[jax.Array]) -> list[jax.Array]:
+            return [c if p is None else p.weighted(p.weighted(c)) for p, c in zip(penalties, changes, strict=True)]
+
+        return lambda v: backward(weighted(forward(v)))
 
     def linearization(self, total: Any) -> Linearization:
         return total if self.sparsity else self.form.of(total, self.count)
@@ -125,8 +131,6 @@ class Residuals(Objective):
 
         If `whole`, they are not cut into chunks. That is quicker to trace, and keeps the user's derivative rules.
         """
-        if self.sparsity:
-            return self.sparsity.linearization(self, x)
         if self.is_unrolled:
             tables = ([column for part in table for column in part] for table in self.tables(x, mend=False))
             return functools.reduce(jnp.add, (Gram.of_columns(columns, x.size) for columns in tables))
@@ -157,12 +161,7 @@ class Residuals(Objective):
         tables = self.derivative_tables(x, mend)
         for i, (*slopes, value) in enumerate(tables):
             if (penalty := self.penalty(value)) is not None:
-                root = jnp.sqrt(penalty.weight)
-                tables[i] = [
-                    *(root * s for s in slopes),
-                    penalty.slope / nonzero(root),
-                    jnp.sqrt(2 * jnp.abs(penalty.cost)),
-                ]
+                tables[i] = [*map(penalty.weighted, slopes), penalty.residuals, jnp.sqrt(2 * jnp.abs(penalty.cost))]
         return tables
 
     def derivative_tables(self, x: jax.Array, mend: bool) -> list[list[jax.Array]]:

@@ -1,13 +1,13 @@
 """How a solution moves when the problem's data does, by the implicit function theorem."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lite.linalg.conjugate_gradients import conjugate_gradients, equilibrate
+from jaxopt_lite.linalg.conjugate_gradients import Product, conjugate_gradients, equilibrate
 from jaxopt_lite.linalg.dense import inner, matvec, nonzero
 from jaxopt_lite.problems.derivatives import choose_mode, linearize
 from jaxopt_lite.problems.equations import MOST_DENSE_UNKNOWNS
@@ -58,7 +58,10 @@ def _solve_dense(problem: Objective, x: jax.Array, free: jax.Array, change: jax.
 
 def _solve_square(problem: Any, x: jax.Array, free: jax.Array, change: jax.Array, held: jax.Array) -> jax.Array:
     jacobian = lax.stop_gradient(problem).jacobian(constant := lax.stop_gradient(x))[1]
-    sizes, forward = nonzero(jacobian.terms(lax.stop_gradient(problem.typical(constant)))), jax.linearize(problem.values, x)[1]
+    sizes, forward = (
+        nonzero(jacobian.terms(lax.stop_gradient(problem.typical(constant)))),
+        jax.linearize(problem.values, x)[1],
+    )
     solve, transposed = (lambda _, right, t=t: jacobian.solve(right, sizes, t) for t in (False, True))
     return lax.custom_linear_solve(forward, change, solve, transposed)
 
@@ -66,22 +69,50 @@ def _solve_square(problem: Any, x: jax.Array, free: jax.Array, change: jax.Array
 def _solve_by_products(
     problem: Objective, x: jax.Array, free: jax.Array, change: jax.Array, held: jax.Array
 ) -> jax.Array:
-    product = problem.hessian_product(x)
+    product, solver = problem.hessian_product(x), Solver.at(problem, x, free)
     if problem.box.bounded:
         change += product(held)
-    (constant, place), inverse = lax.stop_gradient((problem, x)), None
-    if problem.sparsity:
-        system = problem.sparsity.system(constant, place, free)
-        scale, inverse = system.scale, system.inverse()[1]
-    else:
-        scale = equilibrate(constant.hessian_product(place), x)
-    shrink, accuracy = free / nonzero(scale), problem.default_tol / 10
+    return solver.shrink * solver.solve(product, solver.shrink * change)
 
-    def solve(product: Callable[[jax.Array], jax.Array], right: jax.Array) -> jax.Array:
-        solved = conjugate_gradients(product, right, accuracy, _MOST_SOLVES if inverse else 10 * x.size, inverse)
-        return jnp.where(solved.misfit <= accuracy**2 * inner(right, inverse(right) if inverse else right), solved.solution, jnp.nan)
 
-    def scaled(v: jax.Array) -> jax.Array:
-        return jnp.where(free, shrink * product(shrink * v), v)
+class Solver(NamedTuple):
+    """Solves with a Hessian by conjugate gradients, which a sparse factor speeds up if there is one."""
 
-    return shrink * lax.custom_linear_solve(scaled, shrink * change, solve, symmetric=True)
+    shrink: jax.Array  # the inverse scale of each parameter, or zero if it is held
+    accuracy: float
+    system: Any = None
+    shift: Any = 0.0  # with which that has a factor
+    inverse: Callable[[jax.Array], jax.Array] | None = None
+
+    @classmethod
+    def at(cls, problem: Objective, x: jax.Array, free: jax.Array) -> "Solver":
+        (problem, x), accuracy = lax.stop_gradient((problem, x)), problem.default_tol / 10
+        if not problem.sparsity:
+            return cls(free / nonzero(equilibrate(problem.hessian_product(x), x)), accuracy)
+        shift, inverse = (system := problem.sparsity.system(problem, x, free)).inverse()
+        return cls(free / nonzero(system.scale), accuracy, system, shift.astype(x.dtype), inverse)
+
+    @property
+    def is_convex(self) -> Any:
+        return self.shift < 1e3 * self.accuracy
+
+    def solve(self, product: Product, right: jax.Array, is_shifted: bool = False) -> jax.Array:
+        """In scaled parameters, for a `product` in plain ones. NaN if that does not converge."""
+        shrink, inverse, shift = self.shrink, self.inverse, self.shift * is_shifted
+
+        def solve(product: Product, right: jax.Array) -> jax.Array:
+            most = _MOST_SOLVES if inverse else 10 * right.size
+            solved = conjugate_gradients(product, right, self.accuracy, most, inverse)
+            first = inner(right, inverse(right) if inverse else right)
+            return jnp.where(solved.misfit <= self.accuracy**2 * first, solved.solution, jnp.nan)
+
+        def scaled(v: jax.Array) -> jax.Array:
+            return jnp.where(shrink > 0, shrink * product(shrink * v) + shift * v, v)
+
+        return lax.custom_linear_solve(scaled, right, solve, symmetric=True)
+
+    def lost(self, rows: jax.Array) -> jax.Array:
+        """The part of each row along the directions in which only the shift gives the factor any curvature."""
+        if (inverse := self.inverse) is None:
+            return jnp.zeros_like(rows)
+        return lax.map(lambda row: lax.fori_loop(0, 4, lambda _, row: self.shift * inverse(row), row), rows)

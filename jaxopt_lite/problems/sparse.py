@@ -19,7 +19,7 @@ from jaxopt_lite.linalg.indexing import take
 from jaxopt_lite.linalg.quadratic import rank_tolerance
 from jaxopt_lite.linalg.sparse_gram import Layout, SparseGram
 from jaxopt_lite.linalg.square import SparseSquare, Square
-from jaxopt_lite.linalg.symmetric import Symmetric, System, with_least_shift
+from jaxopt_lite.linalg.symmetric import Symmetric, System
 from jaxopt_lite.problems.derivatives import choose_mode, linearize
 from jaxopt_lite.problems.objective import Objective
 from jaxopt_lite.problems.residuals import Residuals
@@ -36,17 +36,24 @@ def plan(problem: Objective, pattern: sparse.csr_array) -> "Jacobian | Hessian |
     return Hessian.of(pattern, most)
 
 
+def _quicker(problem: Any) -> Any:
+    return replace(problem, function=problem.function.taking(SHORT_SUMS))
+
+
 class _Colours(NamedTuple):
     colours: np.ndarray
     rows: np.ndarray  # of the entries that are read from the products, like the next
     columns: np.ndarray
 
-    def products(self, problem: Objective, x: jax.Array, mend: bool) -> tuple[list[jax.Array], jax.Array]:
-        """The values of `problem.derived`, and a row for each colour with the sum of the derivatives by its columns.
+    def products(self, problem: Objective, x: jax.Array, mend: bool, *more: Any) -> tuple[list[jax.Array], jax.Array]:
+        """`problem.derived(x, *more)`, and a row for each colour with the sum of the derivatives by its columns.
 
         With `mend`, central differences stand in for those that are not finite.
         """
-        function = replace(problem, function=problem.function.taking(SHORT_SUMS)).derived
+
+        def function(x: jax.Array) -> list[jax.Array]:
+            return _quicker(problem).derived(x, *more)
+
         values, forward = jax.linearize(function, x)
         colours, each = lax.optimization_barrier(self.colours), jnp.arange(self.colours.max() + 1)
         products = lax.map(lambda k: ravel_pytree(forward((colours == k).astype(x.dtype)))[0], each)
@@ -96,14 +103,18 @@ class Jacobian:
     def blank(self, problem: Residuals, x: jax.Array) -> SparseGram:
         return SparseGram.blank(self.layout, len(self.dense_rows), x, problem.is_careful)
 
-    def linearization(self, problem: Residuals, x: jax.Array) -> SparseGram:
-        parts, products = self.colours.products(problem, x, mend=problem.is_careful and problem.mends)
-        residuals, dense = ravel_pytree(parts)[0], self._dense(problem, x)
+    def linearization(self, problem: Residuals, x: jax.Array, before: jax.Array, is_first: Any) -> SparseGram:
+        """At a point that a step has reached from `before`."""
+        penalties = None
+        if (loss := problem.loss) is not None:
+            pairs = zip(*map(_quicker(problem).residuals, (x, before)), strict=True)
+            penalties = [loss.penalty(now, jnp.where(is_first, now, now - then)) for now, then in pairs]
+        parts, products = self.colours.products(problem, x, problem.is_careful and problem.mends, penalties)
+        residuals, dense = ravel_pytree(parts)[0], self._dense(problem, x, penalties)
         length = norm(residuals)
-        if problem.loss is not None:
-            cost, slope, weight = (ravel_pytree(column)[0] for column in zip(*map(problem.penalty, parts), strict=True))
-            root, length = jnp.sqrt(weight), jnp.sqrt(2 * jnp.sum(cost))
-            products, dense, residuals = products * root, dense * root[self.dense_rows, None], slope / nonzero(root)
+        if penalties is not None:
+            residuals = ravel_pytree([penalty.residuals for penalty in penalties])[0]
+            length = jnp.sqrt(2 * sum(jnp.sum(penalty.cost) for penalty in penalties))
         table = jnp.hstack([dense, residuals[self.dense_rows, None]])
         return SparseGram.of(self.layout, products, table, residuals, length, problem.is_careful)
 
@@ -115,11 +126,11 @@ class Jacobian:
 
     def system(self, problem: Residuals, x: jax.Array, free: jax.Array) -> System:
         """With JᵀJ for the Hessian."""
-        return self.linearization(problem.careful(), x).system(free)
+        return self.linearization(problem.careful(), x, x, False).system(free)
 
-    def _dense(self, problem: Residuals, x: jax.Array) -> jax.Array:
+    def _dense(self, problem: Residuals, x: jax.Array, penalties: Any = None) -> jax.Array:
         def chosen(x: jax.Array) -> list[jax.Array]:
-            return [ravel_pytree(problem.residuals(x))[0][self.dense_rows]]
+            return [ravel_pytree(problem.derived(x, penalties))[0][self.dense_rows]]
 
         if not (count := len(self.dense_rows)):
             return jnp.zeros((0, x.size), x.dtype)

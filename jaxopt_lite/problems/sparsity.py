@@ -4,11 +4,9 @@ import hashlib
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lite.compiler.graph import try_trace
@@ -35,8 +33,11 @@ def with_sparsity(problem: Problem) -> Problem:
     if problem.count < LEAST_SPARSE or problem.jac in ("reverse", "finite"):
         return problem
     leaves, tree = jax.tree.flatten(problem.function)
-    known = _findings(type(problem), tree, problem.eps, settings_key(), *map(_is_traced, leaves))
-    found = next((f for f in known if all(np.array_equal(leaves[k], a, equal_nan=True) for k, a in f.read.items())), None)
+    axis = getattr(getattr(problem, "loss", None), "axis", None)  # along which the weights mix rows
+    known = _findings(type(problem), tree, axis, problem.eps, settings_key(), *map(_is_traced, leaves))
+    found = next(
+        (f for f in known if all(np.array_equal(leaves[k], a, equal_nan=True) for k, a in f.read.items())), None
+    )
     if found is None:
         known[:] = [found := _find(problem), *known[: _KEPT - 1]]
     return replace(problem, sparsity=found.sparsity)

@@ -100,7 +100,9 @@ class _Pass:
     has_rounded: bool = False
 
     def evaluate(self, graph: Graph, node: Node, operands: list[Any]) -> list[Any]:
-        values = [np.asarray(operand(), graph.dtypes[slot]) for operand, slot in zip(operands, node.inputs, strict=True)]
+        values = [
+            np.asarray(operand(), graph.dtypes[slot]) for operand, slot in zip(operands, node.inputs, strict=True)
+        ]
         try:
             with np.errstate(all="ignore"):
                 results = in_numpy(graph, node)(values)
