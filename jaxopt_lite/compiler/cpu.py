@@ -28,11 +28,11 @@ _PIECES = float(_HEAD), float(_NECK - _HEAD), float(_HALF_PI - _NECK)
 _TAYLOR = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10, 0, -1)]
 
 
-def outermost_jit(function: Callable[..., Any], hastily: bool = False, scatters: bool = False, **options: Any) -> Any:
+def outermost_jit(function: Callable[..., Any], hastily: bool = False, **options: Any) -> Any:
     """`jax.jit`, for a function that is never traced. If `hastily`, its machine code is not optimised."""
     flags: dict[str, Any] = {"xla_backend_optimization_level": 0} if hastily else {}
-    if on_cpu() and jax.__version_info__ < (0, 11) and not scatters:
-        flags["xla_cpu_use_fusion_emitters"] = False  # the older emitter compiles twice as fast, but scatters slowly
+    if on_cpu() and jax.__version_info__ < (0, 11):
+        flags["xla_cpu_use_fusion_emitters"] = False  # the older emitter compiles twice as fast
     return jax.jit(function, compiler_options=flags or None, **options)
 
 
@@ -115,7 +115,12 @@ QUICK_POWER = Shortcut(_is_slow_power, lambda node, operands: ([power(*operands)
 
 def short_sum(array: jax.Array, axis: int) -> jax.Array:
     """A sum along an axis. If that is short it is written out, so that XLA fuses the terms and makes no slow call."""
-    return reduce(jnp.add, jnp.unstack(array, axis=axis)) if 0 < array.shape[axis] <= _SHORT else jnp.sum(array, axis)
+    return reduce(jnp.add, parts(array, axis)) if 0 < array.shape[axis] <= _SHORT else jnp.sum(array, axis)
+
+
+def parts(array: jax.Array, axis: int) -> list[jax.Array]:
+    """`jnp.unstack`, without the transposed copy that it makes."""
+    return [lax.index_in_dim(array, k, axis % array.ndim, keepdims=False) for k in range(array.shape[axis])]
 
 
 def _is_short_sum(graph: Graph, node: Node) -> bool:
@@ -129,13 +134,15 @@ def _is_short_sum(graph: Graph, node: Node) -> bool:
 def _written_out(node: Node, operands: list[Any]) -> tuple[list[jax.Array], None]:
     if node.name == "reduce_sum":
         return [short_sum(operands[0], *node.params["axes"])], None
-    a, b = (
-        jnp.moveaxis(operand, (*summed, *shared), range(1 + len(shared)))
-        for operand, summed, shared in zip(operands, *node.params["dimension_numbers"], strict=True)
+    (summed, shared), terms = node.params["dimension_numbers"], []
+    for operand, (axis,), axes in zip(operands, summed, shared, strict=True):
+        terms.append([jnp.moveaxis(a, [k - (k > axis) for k in axes], range(len(axes))) for a in parts(operand, axis)])
+    first, (left, right) = len(shared[0]), (side[0].ndim for side in terms)
+    products = (
+        jnp.expand_dims(a, range(left, left + right - first)) * jnp.expand_dims(b, range(first, left))
+        for a, b in zip(*terms, strict=True)
     )
-    first = 1 + len(node.params["dimension_numbers"][1][0])
-    a, b = jnp.expand_dims(a, range(a.ndim, a.ndim + b.ndim - first)), jnp.expand_dims(b, range(first, a.ndim))
-    return [reduce(jnp.add, map(jnp.multiply, jnp.unstack(a), jnp.unstack(b)))], None
+    return [reduce(jnp.add, products)], None
 
 
 SHORT_SUMS = Shortcut(_is_short_sum, _written_out)

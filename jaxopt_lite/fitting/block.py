@@ -44,7 +44,7 @@ def block_errors(problem: Objective, x: jax.Array, gradients: jax.Array, known_s
 
     rss, dof, deviation = one * jnp.nan, 0 * one, one
     if isinstance(problem, Residuals):
-        rss = sum(jnp.sum(part**2) for part in problem.residuals(x))
+        rss = sum((jnp.sum(part**2) for part in problem.residuals(x)), 0 * one)
         dof = one * problem.size - jnp.sum(free) + _nullity(solver, free)
         deviation = one if known_scale else jnp.sqrt((rss if problem.loss is None else problem.size) / dof)
 

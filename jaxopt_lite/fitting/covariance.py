@@ -11,7 +11,7 @@ import numpy as np
 from jaxopt_lite.compiler.cpu import isolated
 from jaxopt_lite.fitting.sandwich import grouped_sandwich, sandwich
 from jaxopt_lite.linalg.dense import gram, identity, matmul, nonzero
-from jaxopt_lite.linalg.linearization import Linearization
+from jaxopt_lite.linalg.linearization import DenseLinearization
 from jaxopt_lite.problems.residuals import Residuals, joined
 
 MOST_PARAMETERS = 5000
@@ -38,7 +38,7 @@ class Factor(NamedTuple):
     undetermined: Any  # the parameters that have a part in those directions
 
     @classmethod
-    def of(cls, model: Linearization, free: Any) -> "Factor":
+    def of(cls, model: DenseLinearization, free: Any) -> "Factor":
         """For (JᵀJ)⁻¹ over the `free` parameters."""
         columns = jnp.where(free, model.lengths[:-1], 1)
         root, null = model.invert(free, jnp.zeros_like(columns)).root, model.null_space(free)
@@ -100,7 +100,7 @@ def least_squares_errors(
     return _plain_errors(model, problem.box.movable(x), observations, absolute)
 
 
-def _plain_errors(model: Linearization, free: jax.Array, observations: Any, absolute: bool) -> Errors:
+def _plain_errors(model: DenseLinearization, free: jax.Array, observations: Any, absolute: bool) -> Errors:
     factor, length = Factor.of(model, free), model.lengths[-1]
     dof = jnp.asarray(observations, length.dtype) - factor.rank + jnp.sum(~free, dtype=length.dtype)
     return Errors(factor, jnp.ones_like(length) if absolute else length / jnp.sqrt(dof), length**2, dof, free)

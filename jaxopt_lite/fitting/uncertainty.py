@@ -137,7 +137,8 @@ def _chosen(of: Any, x: Any) -> Program:
 def _assess(problem: Objective, chosen: Program | None, status: Any, cost: Any, known_scale: bool) -> tuple[Any, ...]:
     def errors(inputs: Any, differentiable: bool) -> tuple[jax.Array, Statistics, jax.Array, jax.Array]:
         problem, chosen, status = inputs
-        x, convex, count = ravel_pytree(problem.x0)[0], True, problem.size * isinstance(problem, Residuals)
+        convex: Any = True
+        x, count = ravel_pytree(problem.x0)[0], problem.size * isinstance(problem, Residuals)
         gradients = chosen and jax.jacrev(lambda x: ravel_pytree(chosen(problem.unravel(x)))[0].astype(x.dtype))(x)
         if problem.sparsity or x.size > MOST_PARAMETERS:
             found, convex = block_errors(problem, x, gradients, known_scale)

@@ -23,9 +23,7 @@ def holding(box: Box, x0: Any, fixed: Any) -> Box:
         return box
     lower, upper = box if box.bounded else (-np.inf, np.inf)
     if xp is np and (outside := held & ((x + np.spacing(abs(x)) < lower) | (x - np.spacing(abs(x)) > upper))).any():
-        raise ValueError(
-            f"x0 is outside the bounds{locate(outside, 'parameter')}, where it is fixed. Move one of them."
-        )
+        raise ValueError(f"x0 is outside the bounds{locate(outside, 'parameter')}, where it is fixed. Move either.")
     return Box(xp.where(held, x, lower), xp.where(held, x, upper))
 
 
@@ -35,6 +33,7 @@ def _masks(fixed: Any, x0: Any, name: str) -> list[Any]:
         return [bool(fixed)] * len(jax.tree.leaves(x0))
     if isinstance(x0, np.ndarray | jax.Array):
         return [_mask(fixed, x0.shape, name)]
+    tree: Any
     children, tree = jax.tree.flatten_with_path(x0, is_leaf=lambda node: node is not x0)
     keys = [getattr(path[0], "key", getattr(path[0], "name", None)) for path, _ in children]
     fixed = [fixed] if isinstance(fixed, str) else fixed

@@ -1,6 +1,6 @@
 """A sparse Jacobian as stacks of small dense tiles, and its products from those."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxopt_lite.linalg.indexing import (
     membership,
     ranks,
     renumbered,
+    size_classes,
     take,
 )
 from jaxopt_lite.linalg.symmetric import Symmetric
@@ -27,11 +28,11 @@ _FEW_ROWS = 8  # whose products are quicker written out than left to a matrix pr
 
 
 class _Stack(NamedTuple):
-    """Tiles of about one shape, in batches. A place of -1 or n is padding."""
+    """Tiles of about one shape. Batches come first and tiles last, for XLA to use vectors. -1 and n are padding."""
 
     rows: np.ndarray
     columns: np.ndarray
-    sources: np.ndarray  # of the entries, among the products with the colours
+    sources: np.ndarray  # of the entries, by row and column, among the products with the colours
     targets: np.ndarray  # of the products of two columns, among the values of JᵀJ
 
 
@@ -43,39 +44,40 @@ class Assembly:
         sources = Numbered(entries.row, entries.col, colours[entries.col].astype(int) * m + entries.row, (m, n))
         unions, rows = (membership(tile) @ jacobian).sorted_indices(), members(tile)
         heights, widths = np.sum(rows >= 0, axis=1), np.diff(unions.indptr)
-        kinds = renumbered(np.frexp(heights - 0.5)[1] * 64 + np.frexp(widths - 0.5)[1])
+        kinds = renumbered(size_classes(heights) * 64 + size_classes(widths))
         self.pattern, self._stacks = pattern, []
         for kind in range(kinds.max(initial=-1) + 1):
             height, width = (sizes[kinds == kind].max() for sizes in (heights, widths))
-            chosen, offsets = (
-                batched(np.flatnonzero(kinds == kind), width * max(width, height))[..., None],
-                np.arange(width),
-            )
-            places = np.where((chosen >= 0) & (offsets < widths[chosen]), unions.indptr[chosen] + offsets, -1)
-            columns, own = appended(unions.indices, n)[places], rows[chosen[..., 0], :height]
-            first, second = (columns[..., side] for side in np.triu_indices(width))
+            chosen = batched(np.flatnonzero(kinds == kind), width * max(width, height))[..., None]
+            is_entry = (chosen >= 0) & (np.arange(width) < widths[chosen])
+            columns = appended(unions.indices, n)[np.where(is_entry, unions.indptr[chosen] + np.arange(width), -1)]
+            own, (first, second) = rows[chosen[..., 0], :height], (columns[..., k] for k in np.triu_indices(width))
             found = own, columns, sources(own[..., None], columns[..., None, :], -1), pattern.places(first, second)
-            self._stacks.append(_Stack(*(places.astype(np.int32) for places in found)))
+            self._stacks.append(_Stack(*(np.moveaxis(places, 1, -1).astype(np.int32, order="C") for places in found)))
 
     def blank(self) -> list[jax.Array]:
         return [jnp.zeros(stack.sources.shape) for stack in self._stacks]
 
     def tiles(self, products: jax.Array) -> list[jax.Array]:
         """From a row of products for each colour."""
-        return [_read(products.ravel(), lax.optimization_barrier(stack.sources)) for stack in self._stacks]
+        return [_read(products.ravel(), stack.sources) for stack in self._stacks]
+
+    def by_tile(self, vector: jax.Array) -> list[jax.Array]:
+        """A value for each row, as `forward` gives them."""
+        return [_read(vector, stack.rows) for stack in self._stacks]
 
     def gram(self, tiles: list[jax.Array], scale: jax.Array) -> jax.Array:
         """The values of JᵀJ, once each column of J is multiplied by its `scale`."""
         total, scale = jnp.zeros(self.pattern.size, scale.dtype), jnp.pad(scale, (0, 1))
 
-        def add(total: jax.Array, batch: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        def add(total: jax.Array, batch: Any) -> tuple[jax.Array, None]:
             tile, columns, targets = batch
-            tile *= take(scale, columns)[:, None]
-            if tile.shape[1] <= _FEW_ROWS:
-                products = sum(row[:, :, None] * row[:, None] for row in jnp.unstack(tile, axis=1))
+            tile, width = tile * take(scale, columns), len(columns)
+            if len(tile) <= _FEW_ROWS:
+                products = jnp.vstack([short_sum(tile[:, k, None] * tile[:, k:], 0) for k in range(width)])
             else:
-                products = jnp.einsum("tri,trj->tij", tile, tile, precision="highest")
-            return add_at(total, targets, jnp.hstack([products[:, k, k:] for k in range(tile.shape[2])])), None
+                products = jnp.einsum("rit,rjt->ijt", tile, tile, precision="highest")[np.triu_indices(width)]
+            return add_at(total, targets, products), None
 
         for tile, stack in zip(tiles, self._stacks, strict=True):
             total = lax.scan(add, total, (tile, stack.columns, stack.targets))[0]
@@ -84,25 +86,22 @@ class Assembly:
     def column_sums(self, tiles: list[jax.Array]) -> jax.Array:
         total = jnp.zeros(self.pattern.n + 1)
         for tile, stack in zip(tiles, self._stacks, strict=True):
-            total = add_at(total, stack.columns, short_sum(tile, -2))
+            total = add_at(total, stack.columns, short_sum(tile, 1))
         return total[:-1]
-
-    def by_tile(self, vector: jax.Array) -> list[jax.Array]:
-        """A value for each row, as `forward` gives them."""
-        return [_read(vector, lax.optimization_barrier(stack.rows)) for stack in self._stacks]
 
     def forward(self, tiles: list[jax.Array], vector: jax.Array) -> list[jax.Array]:
         """J·v, by tile."""
-        pairs = zip(tiles, self._stacks, strict=True)
-        return [short_sum(tile * take(jnp.pad(vector, (0, 1)), s.columns)[..., None, :], -1) for tile, s in pairs]
+        pairs, vector = zip(tiles, self._stacks, strict=True), jnp.pad(vector, (0, 1))
+        return [short_sum(tile * take(vector, stack.columns)[:, None], 2) for tile, stack in pairs]
 
     def backward(self, tiles: list[jax.Array], images: list[jax.Array]) -> jax.Array:
         """Jᵀ·w, for a w as `forward` gives it."""
-        return self.column_sums([tile * image[..., None] for tile, image in zip(tiles, images, strict=True)])
+        return self.column_sums([tile * image[:, :, None] for tile, image in zip(tiles, images, strict=True)])
 
 
-def _read(vector: jax.Array, places: jax.Array) -> jax.Array:
-    return jnp.where(places < 0, 0, take(vector, jnp.maximum(places, 0)))
+def _read(vector: jax.Array, places: np.ndarray) -> jax.Array:
+    """With zero for a place of -1."""
+    return take(jnp.pad(vector, (1, 0)), places + 1)
 
 
 def _tiles(jacobian: sparse.csr_array) -> np.ndarray:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from jaxopt_lite.compiler.cpu import short_sum
+from jaxopt_lite.compiler.cpu import parts, short_sum
 from jaxopt_lite.linalg.dense import identity, inverse_roots, nonzero
-from jaxopt_lite.linalg.indexing import add_at, appended, equal_rows, members, renumbered, sum_at, take
+from jaxopt_lite.linalg.indexing import add_at, appended, equal_rows, members, renumbered, size_classes, sum_at, take
 from jaxopt_lite.linalg.symmetric import Symmetric
 
 _MOST = 16  # in one set
@@ -21,7 +21,7 @@ class Companions:
     def __init__(self, jacobian: sparse.csr_array, pattern: Symmetric) -> None:
         self._labels = equal_rows(jacobian.T.tocsr())
         sizes = np.bincount(self._labels)[self._labels]
-        kinds = np.where((sizes > 1) & (sizes <= _MOST), np.frexp(sizes - 0.5)[1], 0)
+        kinds = np.where((sizes > 1) & (sizes <= _MOST), size_classes(sizes), 0)
         stacks = (np.flatnonzero(kinds == kind) for kind in np.unique(kinds[kinds > 0]))
         self._sets = [appended(own, pattern.n)[members(renumbered(self._labels[own]))] for own in stacks]
         self._blocks = [pattern.places(own[:, :, None], own[:, None]) for own in self._sets]
@@ -31,12 +31,12 @@ class Companions:
         return take(sum_at(self._labels.max() + 1, self._labels, vector), self._labels)
 
     def weakest(self, values: jax.Array, dense: jax.Array, shift: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """In each set, the unit direction in which C + diag(shift) has the least curvature, and about that curvature."""
+        """In each set, the unit direction of least curvature in C + diag(shift), and about that curvature."""
         shift, dense = jnp.pad(shift, (0, 1), constant_values=1), jnp.pad(dense.T, ((0, 1), (0, 0)))
         found = jnp.zeros((shift.size, 2))
         for own, places in zip(self._sets, self._blocks, strict=True):
             blocks = take(values, places) + identity(own.shape[1], values.dtype) * take(shift, own)[:, None]
-            blocks += sum(row[:, :, None] * row[:, None] for row in jnp.unstack(take(dense, own), axis=2))
+            blocks += sum(row[:, :, None] * row[:, None] for row in parts(take(dense, own), 2))
             found = add_at(found, own, _weakest(inverse_roots(blocks)))
         return found[:-1, 0], 1 / found[:-1, 1]
 

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import importlib.util
-import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -22,7 +22,8 @@ Solve = Callable[[Any], Any]
 _SUPERLU: dict[str, Any] = {"relax": 1, "panel_size": 1}
 _ON_DIAGONAL = _SUPERLU | {"permc_spec": "NATURAL", "options": {"SymmetricMode": True}}
 
-_lock = threading.Lock()
+# SciPy frees a factor only on the thread that made it, and XLA calls back from any.
+_worker = ThreadPoolExecutor(1, "jaxopt_lite")
 _last: dict[str, Any] = {}  # the one factor that is kept, for further right-hand sides and for its analysis
 
 
@@ -36,28 +37,27 @@ class Direct:
         self._entries = narrow(sparse.csc_array((sources + 1, (places[rows], places[columns])), (len(order),) * 2))
         self._entries.data -= 1
 
-    def factor(self, values: jax.Array) -> Callable[..., jax.Array]:
-        """A `Solve`, which passes its keywords to that of `_factorise`."""
-        return lambda right, **how: call_host(functools.partial(self._solve, **how), right, values, right)
+    def factor(self, values: jax.Array, **how: Any) -> Solve:
+        """The keywords go to what `_factorise` returns."""
+        return lambda right: call_host(lambda *a: _worker.submit(self._solve, *a, **how).result(), right, values, right)
 
     def _solve(self, values: np.ndarray, right: np.ndarray, **how: Any) -> np.ndarray:
-        with _lock:
-            if _last.get("owner") is not self:
-                _last.clear()
-            if not np.array_equal(_last.get("values", ()), values):
-                _last.update(owner=self, values=(), solve=None)
-                with contextlib.suppress(RuntimeError, ArithmeticError):  # a zero pivot
-                    if np.isfinite(values).all():
-                        _last["solve"] = self._factorise(values[self._entries.data].astype(float, copy=False))
-                _last["values"] = values.copy()
-            if _last["solve"] is None:
-                return np.full_like(right, np.nan)
-            return _last["solve"](right[:, self._order].astype(float), **how)[:, self._places].astype(right.dtype)
+        if _last.get("owner") is not self:
+            _last.clear()
+        if not np.array_equal(_last.get("values", ()), values):
+            _last.update(owner=self, values=(), solve=None)
+            with contextlib.suppress(RuntimeError, ArithmeticError):  # a zero pivot
+                if np.isfinite(values).all():
+                    _last["solve"] = self._factorise(values[self._entries.data].astype(float, copy=False))
+            _last["values"] = values.copy()
+        if _last["solve"] is None:
+            return np.full_like(right, np.nan)
+        return _last["solve"](right[:, self._order].astype(float), **how)[:, self._places].astype(right.dtype)
 
     def _matrix(self, values: np.ndarray) -> sparse.csc_array:
         return sparse.csc_array((values, self._entries.indices, self._entries.indptr), self._entries.shape)
 
-    def _factorise(self, values: np.ndarray) -> Solve | None:
+    def _factorise(self, values: np.ndarray) -> Callable[..., np.ndarray]:
         raise NotImplementedError
 
 
@@ -71,14 +71,15 @@ class LU(Direct):
 
     def _factorise(self, values: np.ndarray) -> Callable[..., np.ndarray]:
         factor = splu(self._matrix(values), **self._options)
-        return lambda right, transposed=False: factor.solve(right.T, "T" if transposed else "N").T
+        return lambda right, transposed: factor.solve(right.T, "T" if transposed else "N").T
 
 
 class _SuperLU(Direct):
-    def _factorise(self, values: np.ndarray) -> Solve | None:
+    def _factorise(self, values: np.ndarray) -> Callable[..., np.ndarray]:
         factor = splu(self._matrix(values), diag_pivot_thresh=0, **_ON_DIAGONAL)
-        is_definite = (factor.perm_r == factor.perm_c).all() and (factor.U.diagonal() > 0).all()
-        return (lambda right: factor.solve(right.T).T) if is_definite else None
+        # Reading the pivots copies the factor, which takes half as long as finding it.
+        is_definite = functools.cache(lambda: (factor.perm_r == factor.perm_c).all() and factor.U.diagonal().min() > 0)
+        return lambda right, is_gram: factor.solve(right.T).T if is_gram or is_definite() else right * np.nan
 
 
 class _Cholmod(Direct):
@@ -87,7 +88,7 @@ class _Cholmod(Direct):
         lower = places[rows] >= places[columns]
         super().__init__(rows[lower], columns[lower], sources[lower], order)
 
-    def _factorise(self, values: np.ndarray) -> Solve:
+    def _factorise(self, values: np.ndarray) -> Callable[..., np.ndarray]:
         import cvxopt.cholmod
 
         if "analysis" not in _last:
@@ -97,7 +98,7 @@ class _Cholmod(Direct):
         matrix.V = cvxopt.matrix(values)
         cvxopt.cholmod.numeric(matrix, factor)
 
-        def solve(right: np.ndarray) -> np.ndarray:
+        def solve(right: np.ndarray, is_gram: bool) -> np.ndarray:
             cvxopt.cholmod.solve(factor, columns := cvxopt.matrix(right.T))
             return np.asarray(columns).T
 
@@ -105,5 +106,5 @@ class _Cholmod(Direct):
 
 
 def cholesky(rows: np.ndarray, columns: np.ndarray, sources: np.ndarray, order: np.ndarray) -> Direct:
-    """For a symmetric matrix, given whole. The factorisation fails unless it is positive definite."""
+    """For a symmetric matrix, given whole. The factorisation fails unless that is positive definite, or `is_gram`."""
     return (_Cholmod if importlib.util.find_spec("cvxopt") else _SuperLU)(rows, columns, sources, order)

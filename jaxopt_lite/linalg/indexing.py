@@ -1,5 +1,6 @@
 """Planning places in NumPy, and reading and adding at them in JAX with none of the checks that `jax.numpy` adds."""
 
+import math
 from typing import Any
 
 import jax
@@ -20,9 +21,13 @@ def take(array: jax.Array, places: Any) -> jax.Array:
 
 
 def add_at(total: jax.Array, places: Any, values: jax.Array) -> jax.Array:
-    """`total.at[places].add(values)`."""
-    axes = lax.ScatterDimensionNumbers(tuple(range(places.ndim, values.ndim)), (0,), (0,))
-    return lax.scatter_add(total, _as_indices(places), values, axes, mode=_TRUSTED)
+    """`total.at[places].add(values)`, value by value: JAX 0.10 makes a slow loop of adding whole rows."""
+    width = math.prod(total.shape[1:])
+    indices = _as_indices(places) * width + np.arange(width, dtype=np.int32)
+    axes = lax.ScatterDimensionNumbers((), (0,), (0,))
+    return lax.scatter_add(total.ravel(), indices.reshape(-1, 1), values.ravel(), axes, mode=_TRUSTED).reshape(
+        total.shape
+    )
 
 
 def sum_at(size: int, places: Any, values: jax.Array) -> jax.Array:
@@ -52,6 +57,11 @@ def renumbered(labels: np.ndarray, most: Any = None) -> np.ndarray:
     """Labels from 0 up, in the same order. One that stands more than `most` times is split."""
     labels = np.unique(labels, return_inverse=True)[1]
     return labels if most is None else renumbered(labels * len(labels) + ranks(labels) // most)
+
+
+def size_classes(sizes: np.ndarray) -> np.ndarray:
+    """The power of two that each is padded towards."""
+    return np.frexp(sizes - 0.5)[1]
 
 
 def members(labels: np.ndarray) -> np.ndarray:

@@ -47,18 +47,7 @@ class Inverse(NamedTuple):
 
 
 class Linearization(Protocol):
-    """A pytree. A kind is built by folding `add_rows` over blocks of [J, r]ᵀ from a square of zeros, and then `of`."""
-
-    @staticmethod
-    def add_rows(total: jax.Array, block: jax.Array) -> jax.Array: ...
-
-    @staticmethod
-    def merge(totals: jax.Array) -> jax.Array:
-        """One total from a stack of them."""
-
-    @classmethod
-    def of(cls, total: jax.Array, n: int) -> Self:
-        """For n parameters. With a loss, one more column holds the root of twice the cost, and stands for ‖r‖."""
+    """A pytree."""
 
     @property
     def lengths(self) -> jax.Array:
@@ -70,11 +59,29 @@ class Linearization(Protocol):
     def curvature(self, z: jax.Array) -> jax.Array:
         """zᵀCz."""
 
-    def invert(self, free: Any, damping: jax.Array) -> Inverse:
-        """Invert C + diag(damping) over the free parameters."""
+    def invert(self, free: Any, damping: jax.Array) -> Any:
+        """Invert C + diag(damping) over the free parameters: an `Inverse`, or the same without its root."""
+
+    def blank_inverse(self, like: jax.Array) -> Any:
+        """For a loop to overwrite."""
 
     def resolves(self, floor: jax.Array) -> Any:
         """Whether the columns, and residuals as small as `floor`, are clear of underflow and overflow."""
+
+
+class DenseLinearization(Linearization, Protocol):
+    """A kind that is built by folding `add_rows` over blocks of [J, r]ᵀ from a square of zeros, and then `of`."""
+
+    @staticmethod
+    def add_rows(total: jax.Array, block: jax.Array) -> jax.Array: ...
+
+    @staticmethod
+    def merge(totals: jax.Array) -> jax.Array:
+        """One total from a stack of them."""
+
+    @classmethod
+    def of(cls, total: jax.Array, n: int) -> Self:
+        """For n parameters. With a loss, one more column holds the root of twice the cost, and stands for ‖r‖."""
 
     def null_space(self, free: Any) -> jax.Array | None:
         """Rows that are zero, or unit directions z in which the residuals stay. None if this kind needs full rank."""

@@ -5,7 +5,7 @@ factorisation. The shared unknowns come in groups that touch the same blocks, an
 """
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax import lax
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from jaxopt_lite.compiler.cpu import short_sum
+from jaxopt_lite.compiler.cpu import parts, short_sum
 from jaxopt_lite.linalg.dense import identity, inverse_roots
 from jaxopt_lite.linalg.direct import Solve
 from jaxopt_lite.linalg.indexing import (
@@ -79,8 +79,8 @@ class Schur:
         roots = inverse_roots(own)
         if self._pairs is not None:
             owners = take(roots, appended(self._link_block, 0))
-            rows = zip(jnp.unstack(owners, axis=2), jnp.unstack(take(values, self._w), axis=1), strict=True)
-            links = sum(column[..., None] * row[:, None] for column, row in rows)
+            rows = zip(parts(owners, 2), parts(take(values, self._w), 1), strict=True)
+            links: Any = sum(column[..., None] * row[:, None] for column, row in rows)
             shared = take(values, self._u) + jnp.diag(self._groups.ravel() == n)
             lower = lax.linalg.cholesky(shared - self._products(links), symmetrize_input=False)
 
@@ -101,7 +101,7 @@ class Schur:
         """The lower triangle of WᵀV⁻¹W, from the links times the root of V⁻¹."""
         count, q = self._groups.shape
 
-        def add(total: jax.Array, runs: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        def add(total: jax.Array, runs: Any) -> tuple[jax.Array, None]:
             left, right = (take(links, side).reshape(len(side), -1, q) for side in runs[:2])
             return add_at(total, runs[2], jnp.einsum("rki,rkj->rij", left, right, precision="highest")), None
 

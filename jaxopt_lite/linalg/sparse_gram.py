@@ -104,7 +104,7 @@ class SparseGram:
 
     def curvature(self, z: jax.Array) -> jax.Array:
         images = [*self.layout.assembly.forward(self.tiles, z * self._shrink), matvec(self.dense, z * self._shrink)]
-        return sum(jnp.sum(image**2) for image in images).astype(z.dtype)
+        return jnp.asarray(sum(jnp.vdot(image, image, precision="highest") for image in images), z.dtype)
 
     def product(self, z: jax.Array) -> jax.Array:
         """C·z, with all the digits of J."""
@@ -125,7 +125,7 @@ class SparseGram:
         lost = jnp.where(is_lost & is_level, weakest, 0)
 
         def factor(shift: jax.Array) -> Solve:
-            return _with_rows(self.layout.pattern.factor(values, jnp.where(free, shift, 1)), dense)
+            return _with_rows(self.layout.pattern.factor(values, jnp.where(free, shift, 1), is_gram=True), dense)
 
         parts = lambda z: free * self.product(free * z), floor, lambda z: z - companions.shortest(z, lost)
         return System(self.lengths[:-1], factor, *parts, jnp.round(inner(lost, lost))), lost, (is_sliding, is_lost)

@@ -44,5 +44,5 @@ class SparseSquare(NamedTuple):
         return sum_at(sizes.size, self.pattern.rows, jnp.abs(self.values) * take(sizes, self.pattern.columns))
 
     def solve(self, right: jax.Array, sizes: jax.Array, transposed: bool = False) -> jax.Array:
-        solve = self.pattern.lu.factor(self.values / take(sizes, self.pattern.rows))
-        return solve(right[None], transposed=True)[0] / sizes if transposed else solve((right / sizes)[None])[0]
+        solve = self.pattern.lu.factor(self.values / take(sizes, self.pattern.rows), transposed=transposed)
+        return solve(right[None])[0] / sizes if transposed else solve((right / sizes)[None])[0]

@@ -25,10 +25,13 @@ class Symmetric:
         self.n, upper = graph.shape[0], sparse.triu(graph, 1, format="coo")
         self.rows, self.columns = (np.r_[: self.n, axis, 0].astype(np.int32) for axis in upper.coords)
         self.size = len(self.rows)
-        numbers, above = np.arange(self.size - 1), slice(self.n, -1)
-        self._whole = [np.append(a[:-1], b[above]) for a, b in ((self.rows, self.columns), (self.columns, self.rows))]
-        self._whole.append(np.append(numbers, numbers[self.n :]))
-        self._numbered = Numbered(*self._whole, graph.shape)
+        self._numbered = Numbered(*self._whole(), graph.shape)
+
+    def _whole(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The row, the column and the place of each entry, on both sides of the diagonal."""
+        places = np.r_[: self.size - 1, self.n : self.size - 1]
+        rows, columns, is_mirrored = self.rows[places], self.columns[places], np.arange(len(places)) >= self.size - 1
+        return np.where(is_mirrored, columns, rows), np.where(is_mirrored, rows, columns), places
 
     @classmethod
     def of(cls, graph: sparse.csr_array) -> Self | None:
@@ -38,7 +41,7 @@ class Symmetric:
         if (schur := Schur.of(graph, pattern.places)) is not None:
             pattern.solver = schur
         elif (order := ordering(graph)) is not None:
-            pattern.solver = direct.cholesky(*pattern._whole, order)
+            pattern.solver = direct.cholesky(*pattern._whole(), order)
         else:
             return None
         return pattern
@@ -55,9 +58,14 @@ class Symmetric:
         upper, lower = (sum_at(self.n, rows, values * take(vector, columns)) for rows, columns in pairs)
         return upper + lower - values[: self.n] * vector
 
-    def factor(self, values: jax.Array, shift: jax.Array) -> Solve:
-        """Of the matrix plus diag(shift)."""
-        return self.solver.factor(values.at[: self.n].add(shift))
+    def factor(self, values: jax.Array, shift: jax.Array, is_gram: bool = False) -> Solve:
+        """Of the matrix plus diag(shift). It fails unless that is positive definite, or a Gram matrix."""
+        values = values.at[: self.n].add(shift)
+        return (
+            self.solver.factor(values)
+            if isinstance(self.solver, Schur)
+            else self.solver.factor(values, is_gram=is_gram)
+        )
 
 
 class System(NamedTuple):

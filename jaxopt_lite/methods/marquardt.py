@@ -12,6 +12,8 @@ from jaxopt_lite.methods.trust_steps import Comparison, Region, State
 from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.runtime.method import Method, Report
 
+_LEAST = 1e-14  # damping. Any factor has more than this of its own
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Marquardt(TrustRegion):
         damping = jnp.where(is_accepted, eased, 2 * jnp.fmax(damping, halving))
         # Only an undamped step can show that the solve has ended.
         may_end = (is_accepted & (old.decrement <= tol + state.noise)) | state.is_stalled
-        damping = jnp.where(old.is_start | may_end | (damping < old.model.floor), 0, damping)
+        damping = jnp.where(old.is_start | may_end | (damping < _LEAST), 0, damping)
         return state._replace(radius=1 / damping, record=is_accepted & (ratio < 0.9))
 
     def region(self, problem: Residuals, state: State) -> Region:

@@ -44,7 +44,7 @@ class TrustRegion(Method):
     first_damping: ClassVar[float] = 1e-3  # for its matrix-free form
 
     def step(self, problem: Residuals, old: State, total: Any, tol: jax.Array, last: jax.Array) -> tuple[State, Report]:
-        candidate = problem.linearization(total)
+        candidate = total if problem.sparsity else problem.linearization(total)
         comparison = compare(problem, old, candidate)
         state = move(problem, old, candidate, comparison)
         state = self.resize(problem, old, state, comparison, tol)

@@ -19,7 +19,7 @@ from jaxopt_lite.compiler.control_flow import STATIC
 from jaxopt_lite.compiler.interpreter import interpreted, interpreter
 from jaxopt_lite.compiler.platform import can_call_host
 from jaxopt_lite.linalg.gram import Gram
-from jaxopt_lite.linalg.linearization import Linearization
+from jaxopt_lite.linalg.linearization import DenseLinearization
 from jaxopt_lite.problems.box import Box
 from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.result import History
@@ -50,16 +50,16 @@ class Hosted(Residuals):
     def _ask(self, question: Callable[..., Any], like: Any, x: jax.Array) -> Any:
         return call_host(lambda ticket, x: question(_hosts[int(ticket)], x), like, self.ticket, x)
 
-    def reduce(self, x: jax.Array, whole: bool = False) -> Linearization:
+    def reduce(self, x: jax.Array, whole: bool = False) -> DenseLinearization:
         return self._ask(Host.linearization, jax.eval_shape(self.blank, x), x)
 
-    def linearization(self, total: Linearization) -> Linearization:
+    def linearization(self, total: DenseLinearization) -> DenseLinearization:
         return total
 
     def cost_alone(self, x: jax.Array) -> jax.Array:
         return self._ask(Host.cost, jax.ShapeDtypeStruct((), x.dtype), x)
 
-    def describe(self, x: jax.Array, model: Linearization, failed: jax.Array) -> Linearization:
+    def describe(self, x: jax.Array, model: DenseLinearization, failed: jax.Array) -> DenseLinearization:
         return model
 
 
@@ -97,7 +97,7 @@ class Host:
         is_ours = type(method).__module__.startswith("jaxopt_lite.")  # another may count on the number of parameters
         return cls(problem, start, routines, is_ours) if all(routines) else None
 
-    def linearization(self, x: np.ndarray) -> Linearization:
+    def linearization(self, x: np.ndarray) -> DenseLinearization:
         model, n = self._routines[0](self._problem, x[: self._count]), self._count
         if not self._spare:
             return model
@@ -133,7 +133,7 @@ class Host:
         return history and history._replace(x=self.trimmed(history.x))
 
 
-def _linearize(problem: Residuals, x: jax.Array) -> Linearization:
+def _linearize(problem: Residuals, x: jax.Array) -> DenseLinearization:
     return problem.linearization(problem.reduce(x, whole=True))
 
 

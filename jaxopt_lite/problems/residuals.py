@@ -16,7 +16,7 @@ from jaxopt_lite.compiler.passes.dependence import Dependence
 from jaxopt_lite.compiler.passes.rows import fold_rows
 from jaxopt_lite.compiler.platform import on_cpu
 from jaxopt_lite.linalg.gram import Gram
-from jaxopt_lite.linalg.linearization import Linearization
+from jaxopt_lite.linalg.linearization import DenseLinearization, Linearization
 from jaxopt_lite.linalg.qr import QR
 from jaxopt_lite.linalg.quadratic import Quadratic
 from jaxopt_lite.problems.derivatives import choose_mode, jacobian_products, linearize, linearize_sparsely, mended
@@ -31,7 +31,7 @@ _TALL = 512  # residuals; fewer do not repay the longer compilation of a Jacobia
 @jax.tree_util.register_dataclass
 @dataclass(eq=False)
 class Residuals(Objective):
-    """Residuals with their linearization: by `Gram` in the quick form, and by `QR` in the careful one."""
+    """Residuals with their linearization: `Gram` in the quick form and `QR` in the careful one, unless sparse."""
 
     loss: Loss | None
 
@@ -39,7 +39,7 @@ class Residuals(Objective):
     has_covariance = False  # whether the result needs the inverse over the parameters on bounds too
 
     @property
-    def form(self) -> type[Linearization]:
+    def form(self) -> type[DenseLinearization]:
         return QR if self.is_careful else Gram
 
     @property
@@ -71,7 +71,7 @@ class Residuals(Objective):
 
     def residuals(self, x: jax.Array) -> list[jax.Array]:
         """The residuals as real arrays, with any axis of the loss last."""
-        leaves, axis = jax.tree.leaves(self.function(self.unravel(x))), self.loss and self.loss.axis
+        leaves, axis = jax.tree.leaves(self.function(self.unravel(x))), getattr(self.loss, "axis", None)
         if axis is None:
             return real_parts(leaves, x.dtype)
         # Both parts of a complex residual belong to its observation.
@@ -123,8 +123,8 @@ class Residuals(Objective):
 
         return lambda v: backward(weighted(forward(v)))
 
-    def linearization(self, total: Any) -> Linearization:
-        return total if self.sparsity else self.form.of(total, self.count)
+    def linearization(self, total: Any) -> DenseLinearization:
+        return self.form.of(total, self.count)
 
     def reduce(self, x: jax.Array, whole: bool = False) -> Any:
         """The tables at `x` as one small square matrix, which `linearization` takes.

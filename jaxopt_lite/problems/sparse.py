@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from scipy import sparse
 
 from jaxopt_lite.compiler.control_flow import when
-from jaxopt_lite.compiler.cpu import SHORT_SUMS
+from jaxopt_lite.compiler.cpu import SHORT_SUMS, isolated
 from jaxopt_lite.linalg.colouring import colour
 from jaxopt_lite.linalg.dense import nonzero, norm
 from jaxopt_lite.linalg.fill import MOST_ENTRIES
@@ -56,7 +56,11 @@ class _Colours(NamedTuple):
 
         values, forward = jax.linearize(function, x)
         colours, each = lax.optimization_barrier(self.colours), jnp.arange(self.colours.max() + 1)
-        products = lax.map(lambda k: ravel_pytree(forward((colours == k).astype(x.dtype)))[0], each)
+
+        def product(k: jax.Array) -> jax.Array:  # or XLA fuses it with the stacking, and leaves it to one thread
+            return ravel_pytree(isolated(lambda: forward((colours == k).astype(x.dtype))))[0]
+
+        products = lax.map(product, each)
 
         def mended(products: jax.Array) -> jax.Array:
             spacing = problem.eps ** (1 / 3) * problem.typical(x)

@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,8 +24,11 @@ class _Finding(NamedTuple):
     read: dict[int, np.ndarray]  # copies of the data from which indices were worked out, by place among the leaves
     sparsity: Any
 
+    def holds_for(self, leaves: list[Any]) -> bool:
+        return all(np.array_equal(leaves[k], array, equal_nan=True) for k, array in self.read.items())
 
-_plans: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+_plans: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
 def with_sparsity(problem: Problem) -> Problem:
@@ -33,23 +36,27 @@ def with_sparsity(problem: Problem) -> Problem:
     if problem.count < LEAST_SPARSE or problem.jac in ("reverse", "finite"):
         return problem
     leaves, tree = jax.tree.flatten(problem.function)
+    if any(_is_spread(leaf) for leaf in leaves):  # a factor would gather all rows on one device
+        return problem
     axis = getattr(getattr(problem, "loss", None), "axis", None)  # along which the weights mix rows
     known = _findings(type(problem), tree, axis, problem.eps, settings_key(), *map(_is_traced, leaves))
-    found = next(
-        (f for f in known if all(np.array_equal(leaves[k], a, equal_nan=True) for k, a in f.read.items())), None
-    )
+    found = next((finding for finding in known if finding.holds_for(leaves)), None)
     if found is None:
         known[:] = [found := _find(problem), *known[: _KEPT - 1]]
     return replace(problem, sparsity=found.sparsity)
 
 
 @cache(8)
-def _findings(*key: Hashable) -> list[_Finding]:
+def _findings(*key: Any) -> list[_Finding]:
     return []
 
 
 def _is_traced(leaf: Any) -> bool:
     return isinstance(leaf, jax.core.Tracer)
+
+
+def _is_spread(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not _is_traced(leaf) and len(leaf.sharding.device_set) > 1
 
 
 def _find(problem: Objective) -> _Finding:
@@ -61,7 +68,7 @@ def _find(problem: Objective) -> _Finding:
     read: dict[int, np.ndarray] = {}
 
     def product(leaves: list[Any], x: jax.Array, tangent: jax.Array) -> list[jax.Array]:
-        function = replace(problem, function=tree.unflatten(leaves)).derived
+        function = replace(problem, function=jax.tree.unflatten(tree, leaves)).derived
         if choose_mode(problem, function, x, outputs=x.size) != "forward":
             raise NotImplementedError
         return jax.jvp(function, (x,), (tangent,))[1]
@@ -75,7 +82,7 @@ def _find(problem: Objective) -> _Finding:
     if (found := pattern(jaxpr, [*map(reader, range(len(leaves))), None])) is None:
         return _Finding(read, None)
     # The same plan for the same pattern, so that what was compiled for it serves again.
-    key = type(problem), found.shape, hashlib.blake2b(np.append(found.indptr, found.indices).astype(int)).digest()
+    key = type(problem), found.shape, *(hashlib.blake2b(a).digest() for a in (found.indptr, found.indices))
     if (sparsity := _plans.get(key)) is None and (sparsity := plan(problem, found)) is not None:
         _plans[key] = sparsity
     return _Finding(read, sparsity)

@@ -36,12 +36,12 @@ _RUNNING = int(Status.RUNNING)
 
 def run_whole(job: Job, tol: Any, maxiter: Any, restarts: bool, solution_change: Callable[..., jax.Array]) -> Solution:
     """Solve a job as one traceable computation, with derivatives as `differentiable` gives them."""
-    leaves, tree = jax.tree.flatten(job.quick())
-    solution, legacy, limits, needs_care = _solver(tree, on_cpu()).whole(leaves, tol, maxiter, restarts)
+    leaves, solver = _solver_of(job.quick())
+    solution, legacy, limits, needs_care = solver.whole(leaves, tol, maxiter, restarts)
     if job.method.careful() is not None:
         solution = hand_over(needs_care, _resume, solution, job, limits, legacy, solution)
-    leaves, tree = jax.tree.flatten(job)
-    return _solver(tree, on_cpu()).differentiable(leaves, solution, solution_change)
+    leaves, solver = _solver_of(job)
+    return solver.differentiable(leaves, solution, solution_change)
 
 
 def _resume(job: Job, limits: Limits, legacy: Loop | None, quick: Solution) -> Solution:
@@ -92,8 +92,7 @@ class Slices(NamedTuple):
     def _attempt(self, job: Job, earlier: Loop | None, number: int) -> tuple[Solution, Callable[[], Loop | None]]:
         """The solution of one form of a job, and the way to get its legacy."""
         tol, maxiter, find_host, observer, each_iteration = self
-        leaves, tree = jax.tree.flatten(job)
-        solver = _solver(tree, on_cpu())
+        leaves, solver = _solver_of(job)
         host = (
             None if solver.slice.has_run or not tol or solver.series.add(number) else find_host(job.problem, job.method)
         )
@@ -182,9 +181,8 @@ class _Solver:
         whole.__name__ = with_derivatives.__name__ = SOLVER
         self.whole, self.differentiable = jax.jit(whole, static_argnums=3), jax.jit(with_derivatives, static_argnums=2)
         self.begin, self.legacy = jax.jit(begin), (interpreted if hosted else jax.jit)(legacy)
-        scatters = tree.unflatten([None] * tree.num_leaves).problem.sparsity is not None
         # Without the donation, each slice would copy a large state.
-        self.slice = Paced(outermost_jit(run_slice, hosted, scatters, donate_argnums=2))
+        self.slice = Paced(outermost_jit(run_slice, hastily=hosted, donate_argnums=2))
 
     def blank(self, leaves: list[Any], earlier: Loop | None) -> tuple[list[Any], list[Any]]:
         """A loop state for the first slice to overwrite."""
@@ -196,4 +194,10 @@ class _Solver:
 
 
 # A compiled solver takes up to 500 memory mappings, and Linux allows a process 65,530.
-_solver, _shared_solver = cache(48)(_Solver), cache(16)(_Solver)
+# A sparse one also holds its pattern, many times over.
+_solver, _shared_solver, _sparse_solver = (cache(size)(_Solver) for size in (48, 16, 8))
+
+
+def _solver_of(job: Job) -> tuple[list[Any], _Solver]:
+    leaves, tree = jax.tree.flatten(job)
+    return leaves, (_sparse_solver if job.problem.sparsity else _solver)(tree, on_cpu())

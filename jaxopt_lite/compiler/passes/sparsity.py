@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jaxopt_lite.compiler.numpy_operations import gather, in_numpy
 from jaxopt_lite.compiler.platform import host_device
 from jaxopt_lite.compiler.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, MOVES, REDUCTIONS, TRANSCENDENTAL, names
 
-Sets = sparse.csr_array
+Sets: TypeAlias = sparse.csr_array
 
 _CALLS = ("jit", "checkpoint", "remat2", "closed_call", *CUSTOM_DERIVATIVES)
 _MOVES = MOVES | names("tile")
@@ -64,7 +64,7 @@ def pattern(jaxpr: Any, data: Sequence[Callable[[], np.ndarray] | None]) -> Sets
         # Compiled code may round a product otherwise, and an index that is made from it may then be the next one.
         for bias in (-1, 1) if search.has_rounded else ():
             found += joined(replace(search, bias=bias))
-    except _TooDenseError:
+    except (_TooDenseError, RecursionError):  # the second for an index that takes hundreds of operations
         return None
     return found.sorted_indices()
 
@@ -100,9 +100,7 @@ class _Pass:
     has_rounded: bool = False
 
     def evaluate(self, graph: Graph, node: Node, operands: list[Any]) -> list[Any]:
-        values = [
-            np.asarray(operand(), graph.dtypes[slot]) for operand, slot in zip(operands, node.inputs, strict=True)
-        ]
+        values = [np.asarray(value(), graph.dtypes[slot]) for value, slot in zip(operands, node.inputs, strict=True)]
         try:
             with np.errstate(all="ignore"):
                 results = in_numpy(graph, node)(values)
@@ -180,6 +178,7 @@ class _Pass:
             return self.moved(graph, node, facts)
         if name == "dot_general":
             return [_union(self.contracted(sets, shapes[k], k, params, results[0]) for k, sets in live.items())]
+        found: Sequence[Sets | None] | None
         if name.startswith("scatter") or name == "dynamic_update_slice":
             found = self.scattered(graph, node, facts)
         elif name == "conv_general_dilated" and [*live] == [0] and math.prod(shapes[1]) <= _MOST_TAPS:
@@ -195,7 +194,7 @@ class _Pass:
         """The operation itself is run on the numbers of the rows."""
         shapes = [graph.shapes[slot] for slot in node.inputs]
         if node.name in _MOVES:
-            tables, rows = [], []
+            tables, rows = list[Sets](), []
             for fact, shape in zip(facts, shapes, strict=True):
                 first = sum(table.shape[0] for table in tables)
                 rows.append(np.broadcast_to(-1, shape) if fact.sets is None else first + _positions(shape))
