@@ -12,6 +12,7 @@ nav:
   - starts.md
   - Errors: errors.md
   - solvers.md
+  - sparse.md
   - optax.md
   - pictures.md
   - scale.md

@@ -188,6 +188,21 @@ def test_ode(example):
     assert_allclose(ode.fit.cov, cov, rtol=1e-4)
 
 
+@pytest.mark.slow
+def test_pose_graph(example):
+    town = example("pose_graph")
+    before, after = (np.abs(poses - town.truth)[:, :2].mean() for poses in (town.start, town.result.x))
+    assert town.result.success
+    assert after < 0.1 < 1 < before
+
+
+@pytest.mark.slow
+def test_bundle_adjustment(example):
+    knot = example("bundle_adjustment")
+    assert knot.result.success
+    assert_allclose(np.std(knot.result.fun[~knot.false]), 0.5, rtol=0.2)
+
+
 def test_hyperparameter(example):
     ridge = example("hyperparameter", draws=False)
     X, y = ridge.X[ridge.train], ridge.y[ridge.train]

@@ -4,7 +4,9 @@ A least damping stands in for whatever directions J lacks, so a free frame does 
 that damping out again, by conjugate gradients on J itself.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -16,7 +18,7 @@ from jaxopt_lite.compiler.control_flow import STATIC, when
 from jaxopt_lite.linalg.assembly import Assembly
 from jaxopt_lite.linalg.companions import Companions
 from jaxopt_lite.linalg.conjugate_gradients import conjugate_gradients
-from jaxopt_lite.linalg.dense import inner, matmul, matvec, nonzero, vecmat
+from jaxopt_lite.linalg.dense import inner, matmul, matvec, noise_vector, nonzero, vecmat
 from jaxopt_lite.linalg.direct import Solve
 from jaxopt_lite.linalg.gram import squares_fit
 from jaxopt_lite.linalg.quadratic import rank_tolerance
@@ -125,7 +127,9 @@ class SparseGram:
         lost = jnp.where(is_lost & is_level, weakest, 0)
 
         def factor(shift: jax.Array) -> Solve:
-            return _with_rows(self.layout.pattern.factor(values, jnp.where(free, shift, 1), is_gram=True), dense)
+            return _with_rows(
+                partial(self.layout.pattern.factor, values, is_gram=True), jnp.where(free, shift, 1), dense
+            )
 
         parts = lambda z: free * self.product(free * z), floor, lambda z: z - companions.shortest(z, lost)
         return System(self.lengths[:-1], factor, *parts, jnp.round(inner(lost, lost))), lost, (is_sliding, is_lost)
@@ -152,15 +156,22 @@ class SparseGram:
         return with_least_shift(attempt, self.blank_inverse(damping), jnp.where(is_sound, self.floor, jnp.inf))[1]
 
 
-def _with_rows(solve: Solve, rows: jax.Array) -> Solve:
-    """Of a matrix plus the Gram matrix of a few rows, by Woodbury's identity."""
-    if not len(rows):
-        return solve
+def _with_rows(factor: Callable[[jax.Array], Solve], shift: jax.Array, rows: jax.Array) -> Solve:
+    """Of a shifted matrix plus the Gram matrix of a few rows, by Woodbury's identity.
+
+    That loses all digits if only those rows pin the frame. So each pins one of its parameters in the factor, and the
+    identity takes the pins out again.
+    """
+    if not (count := len(rows)):
+        return factor(shift)
+    places = jax.vmap(lambda row, seed: jnp.argmax(jnp.abs(row * noise_vector(row, seed))))(rows, jnp.arange(count))
+    pins = (places[:, None] == jnp.arange(shift.size)).astype(rows.dtype)
+    solve, rows = factor(shift + jnp.sum(pins, axis=0)), jnp.vstack([rows, pins])
     images = solve(rows)
-    small = jax.scipy.linalg.cho_factor(jnp.eye(len(rows)) + matmul(images, rows.T))
+    small = jax.scipy.linalg.lu_factor(jnp.diag(jnp.repeat(jnp.array([1.0, -1]), count)) + matmul(images, rows.T))
 
     def whole(right: jax.Array) -> jax.Array:
         found = solve(right)
-        return found - matmul(jax.scipy.linalg.cho_solve(small, matmul(rows, found.T)).T, images)
+        return found - matmul(jax.scipy.linalg.lu_solve(small, matmul(rows, found.T)).T, images)
 
     return whole

@@ -11,10 +11,16 @@ import numpy as np
 
 from jaxopt_lite.compiler.graph import try_trace
 from jaxopt_lite.compiler.settings import cache, settings_key
+from jaxopt_lite.compiler.tracing import is_eager
+from jaxopt_lite.linalg.conjugate_gradients import conjugate_gradients, equilibrate
+from jaxopt_lite.linalg.dense import noise_vector, nonzero
 from jaxopt_lite.problems.derivatives import choose_mode
 from jaxopt_lite.problems.objective import Objective
+from jaxopt_lite.problems.residuals import Residuals
 
 LEAST_SPARSE = 257  # parameters. Dense algebra on fewer takes about a millisecond, and its checks are stronger
+_LARGE = 50_000  # parameters, whose plan takes a second or more
+_FEW_PRODUCTS = 60  # which take as long as a factor of that size
 _KEPT = 4  # patterns of one function
 
 Problem = TypeVar("Problem", bound=Objective)
@@ -38,12 +44,25 @@ def with_sparsity(problem: Problem) -> Problem:
     leaves, tree = jax.tree.flatten(problem.function)
     if any(_is_spread(leaf) for leaf in leaves):  # a factor would gather all rows on one device
         return problem
+    if problem.count > _LARGE and is_eager() and _is_well_conditioned(problem):
+        return problem
     axis = getattr(getattr(problem, "loss", None), "axis", None)  # along which the weights mix rows
     known = _findings(type(problem), tree, axis, problem.eps, settings_key(), *map(_is_traced, leaves))
     found = next((finding for finding in known if finding.holds_for(leaves)), None)
     if found is None:
         known[:] = [found := _find(problem), *known[: _KEPT - 1]]
     return replace(problem, sparsity=found.sparsity)
+
+
+@jax.jit
+def _is_well_conditioned(problem: Objective) -> jax.Array:
+    """At the start. Conjugate gradients are then quicker than even the planning of a large factor."""
+    x = problem.start
+    product = problem.gauss_newton_product(x) if isinstance(problem, Residuals) else problem.hessian_product(x)
+    shrink = problem.box.movable(x) / nonzero(equilibrate(product, x))
+    right = (shrink > 0) * noise_vector(x, 0)
+    found = conjugate_gradients(lambda v: shrink * product(shrink * v), right, 1e-6, _FEW_PRODUCTS)
+    return found.misfit < 1e-4  # a single weak direction would keep about 0.5
 
 
 @cache(8)

@@ -308,6 +308,17 @@ def test_a_factor_that_would_not_fit_leaves_the_solve_matrix_free(plans, monkeyp
     assert_allclose(result.x, scipy.linalg.solve_sylvester(half, half, y), atol=1e-6)
 
 
+@slow
+@pytest.mark.parametrize(("stiffness", "is_planned"), [(1, False), (1e4, True)])
+def test_a_very_large_problem_is_planned_only_if_it_is_ill_conditioned(stiffness, is_planned, plans):
+    y = np.random.default_rng(0).normal(size=60_000)
+    result = jl.least_squares(lambda x, k: (x - y, k**0.5 * jnp.diff(x)), 0 * y, (float(stiffness),))
+    bands = np.outer([-1, 2], np.full(y.size, stiffness)) + np.c_[[0, 1]]
+    bands[1, [0, -1]] -= stiffness
+    assert (plans != [None]) == is_planned
+    assert_allclose(result.x, scipy.linalg.solveh_banded(bands, y), atol=1e-7)
+
+
 def test_a_dense_problem_gets_no_plan(plans):
     matrix = np.random.default_rng(0).normal(size=(400, N))
     assert_allclose(jl.least_squares(lambda x: matrix @ (x - 1), np.zeros(N)).x, 1, rtol=1e-9)
