@@ -1,14 +1,16 @@
 """The errors of a few quantities that depend on many parameters, from one solve with the Hessian for each."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lite.fitting.covariance import Errors, Factor, negligible
-from jaxopt_lite.linalg.dense import gram, matmul, noise_vector, nonzero
+from jaxopt_lite.linalg.conjugate_gradients import Product
+from jaxopt_lite.linalg.dense import gram, inner, matmul, noise_vector, nonzero
 from jaxopt_lite.problems.derivatives import jacobian_products
 from jaxopt_lite.problems.objective import Objective
 from jaxopt_lite.problems.residuals import Residuals
@@ -17,6 +19,44 @@ from jaxopt_lite.problems.sensitivity import Solver
 _PROBES = 24  # fewer lost directions than these are counted exactly, and more are estimated
 
 Covariance = Callable[[jax.Array], jax.Array]  # of the quantities that have these rows for gradients
+
+
+class _NullSpace(NamedTuple):
+    """The directions that the Hessian lacks, as far as a sparse factor shows them."""
+
+    solver: Solver
+    exists: Any = False
+    dimensions: Any = 0
+
+    @classmethod
+    def of(cls, solver: Solver) -> "_NullSpace":
+        """What the factor has lost may only be weak. The Hessian's own product tells."""
+        if (system := solver.system) is None or (inverse := solver.inverse) is None:
+            return cls(solver)
+        is_free = solver.shrink > 0
+        is_seen, every = is_free & (system.scale > 0), cls(solver, True)
+        probes = jax.vmap(lambda seed: is_seen * jnp.sign(noise_vector(system.scale, seed)))(jnp.arange(_PROBES))
+        images = every.part(jax.vmap(system.without_lost)(probes.astype(float)))
+        exact = jnp.sum(jnp.linalg.eigvalsh(gram(images)) > 1e-3)
+        rest = jnp.where(exact < _PROBES, exact, jnp.round(jnp.sum(probes * images) / _PROBES))  # Hutchinson's trace
+        sample = lax.fori_loop(0, 2, lambda _, z: z - inverse(system.product(z)), images[0])
+        is_true = inner(sample, system.product(sample)) < system.noise * inner(sample, sample)
+        dimensions = jnp.sum(is_free & ~is_seen) + system.count_lost + rest * is_true
+        return cls(solver, dimensions > 0, dimensions.astype(solver.shrink.dtype))
+
+    def part(self, rows: jax.Array) -> jax.Array:
+        """Of each row, along the directions in which only the shift gives the factor any curvature."""
+        if (inverse := self.solver.inverse) is None:
+            return jnp.zeros_like(rows)
+        shift = self.solver.shift * self.exists
+        return lax.map(lambda row: lax.fori_loop(0, 4, lambda _, row: shift * inverse(row), row), rows)
+
+    def solve(self, product: Product, right: jax.Array) -> jax.Array:
+        """For a right side with no such part. A second solve takes the shift out; NaN if that is no small change."""
+        shift = self.solver.shift * self.exists
+        first = self.solver.solve(product, right, shift)
+        change = shift * self.solver.solve(product, first * self.exists, shift)
+        return (first + change) * jnp.where(inner(right, change) <= 0.01 * inner(right, first), 1, jnp.nan)
 
 
 def restricted(errors: Errors, gradients: jax.Array) -> Errors:
@@ -37,24 +77,23 @@ def block_errors(problem: Objective, x: jax.Array, gradients: jax.Array, known_s
     solver = Solver.at(problem, x, free)
     if problem.box.bounded and not isinstance(problem, Residuals):  # beyond a bound the cost need have no minimum
         solver = Solver.at(problem, x, free & (solver.is_convex | (problem.box.met(x) == 0)))
-    scaled = gradients * solver.shrink
-    moves = solver.lost(lax.stop_gradient(scaled))
+    scaled, null = gradients * solver.shrink, _NullSpace.of(solver)
+    moves = null.part(lax.stop_gradient(scaled))
     sizes = jnp.linalg.norm(lax.stop_gradient(scaled), axis=1, keepdims=True)
     moves = jnp.where(jnp.linalg.norm(moves, axis=1, keepdims=True) > negligible(x.dtype) * sizes, moves, 0)
 
     rss, dof, deviation = one * jnp.nan, 0 * one, one
     if isinstance(problem, Residuals):
         rss = sum((jnp.sum(part**2) for part in problem.residuals(x)), 0 * one)
-        dof = one * problem.size - jnp.sum(free) + _nullity(solver, free)
+        dof = one * problem.size - jnp.sum(free) + null.dimensions
         deviation = one if known_scale else jnp.sqrt((rss if problem.loss is None else problem.size) / dof)
 
     def covariance(scaled: jax.Array) -> jax.Array:
-        scaled -= solver.lost(lax.stop_gradient(scaled))
+        scaled -= null.part(lax.stop_gradient(scaled))
         if isinstance(problem, Residuals) and problem.loss is not None:
-            return _sandwich(problem, x, solver, scaled)
+            return _sandwich(problem, x, null, scaled)
         product = problem.gauss_newton_product(x) if isinstance(problem, Residuals) else problem.hessian_product(x)
-        images = lax.map(lambda row: solver.solve(product, row, is_shifted=True), scaled)
-        return matmul(scaled, images.T) + solver.shift * gram(images)  # the second term takes the shift out again
+        return matmul(scaled, lax.map(partial(null.solve, product), scaled).T)
 
     factor, is_free = _factor(scaled, moves, covariance), jnp.any((gradients != 0) & free, axis=1)
     is_pinned = jnp.any((gradients != 0) & free & (solver.shrink == 0), axis=1)
@@ -62,29 +101,17 @@ def block_errors(problem: Objective, x: jax.Array, gradients: jax.Array, known_s
     return Errors(factor, deviation, rss, dof, is_free), solver.is_convex
 
 
-def _sandwich(problem: Residuals, x: jax.Array, solver: Solver, scaled: jax.Array) -> jax.Array:
+def _sandwich(problem: Residuals, x: jax.Array, null: _NullSpace, scaled: jax.Array) -> jax.Array:
     """As in `sandwich.py`, without its corrections for few observations."""
     loss, (residuals, forward, backward) = problem.loss, jacobian_products(problem, problem.residuals, x)
     assert loss is not None
     pulls, bends = jax.linearize(lambda residuals: list(map(loss.pull, residuals)), residuals)
 
     def influence(row: jax.Array) -> jax.Array:
-        image = solver.shrink * solver.solve(lambda v: backward(bends(forward(v))), row, is_shifted=True)
+        image = null.solver.shrink * null.solve(lambda v: backward(bends(forward(v))), row)
         return jnp.concatenate([loss.sums(a * b).ravel() for a, b in zip(pulls, forward(image), strict=True)])
 
     return gram(lax.map(influence, scaled))
-
-
-def _nullity(solver: Solver, free: jax.Array) -> Any:
-    """How many directions of the free parameters the Jacobian lacks."""
-    if (system := solver.system) is None:
-        return 0
-    is_seen = free & (system.scale > 0)
-    probes = jax.vmap(lambda seed: is_seen * jnp.sign(noise_vector(system.scale, seed)))(jnp.arange(_PROBES))
-    images = solver.lost(probes - jax.vmap(system.lost)(probes)).astype(float)
-    exact = jnp.sum(jnp.linalg.eigvalsh(gram(images)) > 1e-6)
-    rest = jnp.where(exact < _PROBES, exact, jnp.round(jnp.sum(probes * images) / _PROBES))  # Hutchinson's trace
-    return (jnp.sum(free & ~is_seen) + system.count_lost + rest).astype(system.scale.dtype)
 
 
 def _factor(gradients: jax.Array, moves: jax.Array, covariance: Covariance) -> Factor:

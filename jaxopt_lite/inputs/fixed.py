@@ -1,6 +1,6 @@
 """The parts of a start that a solver is to hold."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import Any
 
 import jax
@@ -29,15 +29,17 @@ def holding(box: Box, x0: Any, fixed: Any) -> Box:
 
 def _masks(fixed: Any, x0: Any, name: str) -> list[Any]:
     """For each leaf of `x0`, one that broadcasts to it."""
-    if fixed is None or isinstance(fixed, bool | np.bool_):
-        return [bool(fixed)] * len(jax.tree.leaves(x0))
+    if fixed is None or (isinstance(fixed, Collection) and not hasattr(fixed, "shape") and not len(fixed)):
+        fixed = False
+    if isinstance(fixed, bool) or (getattr(fixed, "shape", None) == () and fixed.dtype == bool):
+        return [fixed] * len(jax.tree.leaves(x0))
     if isinstance(x0, np.ndarray | jax.Array):
         return [_mask(fixed, x0.shape, name)]
     tree: Any
     children, tree = jax.tree.flatten_with_path(x0, is_leaf=lambda node: node is not x0)
     keys = [getattr(path[0], "key", getattr(path[0], "name", None)) for path, _ in children]
     fixed = [fixed] if isinstance(fixed, str) else fixed
-    if type(fixed) in (list, tuple, set) and all(isinstance(key, str) for key in fixed):
+    if isinstance(fixed, list | tuple | Set) and all(isinstance(key, str) for key in fixed):
         fixed = dict.fromkeys(fixed, True)
     if isinstance(fixed, Mapping):
         if unknown := [repr(key) for key in fixed if key not in keys]:

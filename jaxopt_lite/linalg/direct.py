@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from jaxopt_lite.compiler.callback import call_host
+from jaxopt_lite.compiler.callback import call_host, on_one_thread
 from jaxopt_lite.linalg.indexing import narrow
 
 # From right-hand sides, one to a row, to the solutions. They are NaN if the factorisation has failed.
@@ -22,8 +21,6 @@ Solve = Callable[[Any], Any]
 _SUPERLU: dict[str, Any] = {"relax": 1, "panel_size": 1}
 _ON_DIAGONAL = _SUPERLU | {"permc_spec": "NATURAL", "options": {"SymmetricMode": True}}
 
-# SciPy frees a factor only on the thread that made it, and XLA calls back from any.
-_worker = ThreadPoolExecutor(1, "jaxopt_lite")
 _last: dict[str, Any] = {}  # the one factor that is kept, for further right-hand sides and for its analysis
 
 
@@ -39,7 +36,10 @@ class Direct:
 
     def factor(self, values: jax.Array, **how: Any) -> Solve:
         """The keywords go to what `_factorise` returns."""
-        return lambda right: call_host(lambda *a: _worker.submit(self._solve, *a, **how).result(), right, values, right)
+        # SciPy frees a factor only on the thread that made it, and XLA calls back from any.
+        return lambda right: call_host(
+            lambda *a: on_one_thread(functools.partial(self._solve, *a, **how)), right, values, right
+        )
 
     def _solve(self, values: np.ndarray, right: np.ndarray, **how: Any) -> np.ndarray:
         if _last.get("owner") is not self:

@@ -106,5 +106,5 @@ class Numbered:
     def __call__(self, rows: np.ndarray, columns: np.ndarray, absent: int) -> np.ndarray:
         """A row or column of -1, or just past the last, has no entries."""
         rows, columns = np.broadcast_arrays(rows, columns)
-        found = self._table[rows.ravel(), columns.ravel()] if rows.size else rows
+        found = self._table[rows.flatten(), columns.flatten()] if rows.size else rows
         return np.where(found, found - 1, absent).astype(np.int32).reshape(rows.shape)

@@ -18,11 +18,12 @@ from jaxopt_lite.compiler.control_flow import STATIC, when
 from jaxopt_lite.linalg.assembly import Assembly
 from jaxopt_lite.linalg.companions import Companions
 from jaxopt_lite.linalg.conjugate_gradients import conjugate_gradients
-from jaxopt_lite.linalg.dense import inner, matmul, matvec, noise_vector, nonzero, vecmat
-from jaxopt_lite.linalg.direct import Solve
+from jaxopt_lite.linalg.dense import inner, matvec, nonzero, vecmat
 from jaxopt_lite.linalg.gram import squares_fit
 from jaxopt_lite.linalg.quadratic import rank_tolerance
-from jaxopt_lite.linalg.symmetric import Symmetric, System, with_least_shift
+from jaxopt_lite.linalg.shifts import with_least_shift
+from jaxopt_lite.linalg.symmetric import Symmetric, System
+from jaxopt_lite.linalg.woodbury import with_rows
 
 _LOST = 100  # times the least damping: a curvature that the factor does not resolve
 
@@ -59,10 +60,16 @@ class SparseInverse(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(eq=False)
 class SparseGram:
-    """J is kept unscaled, in the widest type that JAX allows."""
+    """J is kept unscaled, in the widest type that JAX allows.
+
+    The algebra scales each parameter by its column without the dense rows, however heavy those are.
+    """
 
     tiles: list[jax.Array]  # of J, without its dense rows
+    units: jax.Array
+    slopes: jax.Array  # Jᵀr / ‖r‖ without the dense rows, in those units
     dense: jax.Array
+    dense_residuals: jax.Array  # over ‖r‖
     cosines: jax.Array
     lengths: jax.Array
     layout: Layout = field(metadata=STATIC)
@@ -71,107 +78,85 @@ class SparseGram:
     @classmethod
     def of(cls, layout: Layout, products: Any, dense: Any, residuals: Any, length: Any, is_careful: bool) -> Self:
         """From the products of J with its colours, its dense rows as [J, r], and the residuals with their `length`."""
-        assembly, dense, residuals = layout.assembly, dense.astype(float), residuals.astype(float)
-        tiles, rows = assembly.tiles(products.astype(float)), dense[:, :-1]
-        columns = jnp.sqrt(assembly.column_sums([tile**2 for tile in tiles]) + jnp.sum(rows**2, axis=0))
-        gradient = assembly.backward(tiles, assembly.by_tile(residuals)) + jnp.sum(rows * dense[:, -1:], axis=0)
-        cosines, lengths = gradient / nonzero(columns) / nonzero(length), jnp.append(columns, length)
-        return cls(tiles, rows, cosines.astype(length.dtype), lengths.astype(length.dtype), layout, is_careful)
+        assembly, unit = layout.assembly, nonzero(length).astype(float)
+        tiles, rows, pulls = assembly.tiles(products.astype(float)), dense[:, :-1].astype(float), dense[:, -1] / unit
+        squares = assembly.column_sums([tile**2 for tile in tiles])
+        slopes = assembly.backward(tiles, assembly.by_tile(residuals / unit))
+        columns = jnp.sqrt(squares + jnp.sum(rows**2, axis=0))
+        units, cosines = (
+            jnp.where(squares > 0, jnp.sqrt(squares), columns),
+            (slopes + vecmat(pulls, rows)) / nonzero(columns),
+        )
+        summary = cosines.astype(length.dtype), jnp.append(columns, length).astype(length.dtype)
+        return cls(tiles, units, slopes / nonzero(units), rows, pulls, *summary, layout, is_careful)
 
     @classmethod
     def blank(cls, layout: Layout, dense_rows: int, x: jax.Array, is_careful: bool) -> Self:
-        tiles, dense = layout.assembly.blank(), jnp.zeros((dense_rows, x.size))
-        return cls(tiles, dense, jnp.zeros_like(x), jnp.zeros(x.size + 1, x.dtype), layout, is_careful)
+        wide = jnp.zeros(x.size), jnp.zeros(x.size), jnp.zeros((dense_rows, x.size)), jnp.zeros(dense_rows)
+        return cls(
+            layout.assembly.blank(), *wide, jnp.zeros_like(x), jnp.zeros(x.size + 1, x.dtype), layout, is_careful
+        )
 
     def blank_inverse(self, like: jax.Array) -> SparseInverse:
         return SparseInverse(like, like[0], jnp.zeros((), bool), *[jnp.zeros(like.shape, bool)] * 2)
-
-    @property
-    def floor(self) -> float:
-        """The least damping: the curvature that rounding can feign in JᵀJ, or in J."""
-        return max(rank_tolerance(float(jnp.finfo(self.dense.dtype).eps)), self._blur**2)
-
-    @property
-    def _blur(self) -> float:
-        """The cosine that rounding in J can feign."""
-        return rank_tolerance(float(jnp.finfo(self.lengths.dtype).eps))
-
-    @property
-    def _shrink(self) -> jax.Array:
-        return 1 / nonzero(self.lengths[:-1]).astype(float)
 
     def resolves(self, floor: jax.Array) -> jax.Array:
         """A column of zeros is for the caller to judge."""
         return squares_fit(jnp.append(nonzero(self.lengths[:-1]), self.lengths[-1]), floor)
 
     def curvature(self, z: jax.Array) -> jax.Array:
-        images = [*self.layout.assembly.forward(self.tiles, z * self._shrink), matvec(self.dense, z * self._shrink)]
+        step = (z / nonzero(self.lengths[:-1])).astype(float)
+        images = [*self.layout.assembly.forward(self.tiles, step), matvec(self.dense, step)]
         return jnp.asarray(sum(jnp.vdot(image, image, precision="highest") for image in images), z.dtype)
 
-    def product(self, z: jax.Array) -> jax.Array:
-        """C·z, with all the digits of J."""
-        assembly, step = self.layout.assembly, z * self._shrink
-        own = assembly.backward(self.tiles, assembly.forward(self.tiles, step))
-        return (own + vecmat(matvec(self.dense, step), self.dense)) * self._shrink
-
     def system(self, free: Any) -> System:
-        return self._system(free)[0]
+        (system, lost, _), companions = self._system(free), self.layout.companions
+        lost = jnp.where(jnp.abs(companions.sums(lost * system.product(lost))) < system.noise, lost, 0)  # not just weak
+        return system._replace(without_lost=partial(companions.shortest, lost=lost), count_lost=jnp.round(inner(lost, lost)))
 
     def _system(self, free: Any) -> tuple[System, jax.Array, tuple[jax.Array, jax.Array]]:
-        """With the redundant directions of companions, and which of those are sliding and lost."""
-        companions, shrink, floor = self.layout.companions, free * self._shrink, self.floor
-        values, dense = self.layout.assembly.gram(self.tiles, shrink), self.dense * shrink
-        weakest, curvature = companions.weakest(values, dense, jnp.where(free & (self.lengths[:-1] > 0), floor, 1))
-        is_level = jnp.abs(companions.sums(weakest * self.cosines)) <= self._blur
+        """With the redundant directions of companions, and which companions are sliding and lost."""
+        layout, shrink, eps = self.layout, free / nonzero(self.units), float(jnp.finfo(self.lengths.dtype).eps)
+        noise = rank_tolerance(eps) ** 2
+        floor = max(rank_tolerance(float(jnp.finfo(shrink.dtype).eps)), noise)
+        values, dense = layout.assembly.gram(self.tiles, shrink), self.dense * shrink
+        weakest, curvature = layout.companions.weakest(values, dense, jnp.where(free & (self.units > 0), floor, 1))
+        is_level = jnp.abs(layout.companions.sums(weakest * self._downhill(free))) <= 16 * eps
         is_sliding, is_lost = (curvature < floor**0.6) & ~is_level, curvature < _LOST * floor
         lost = jnp.where(is_lost & is_level, weakest, 0)
 
-        def factor(shift: jax.Array) -> Solve:
-            return _with_rows(
-                partial(self.layout.pattern.factor, values, is_gram=True), jnp.where(free, shift, 1), dense
-            )
+        def factor(shift: jax.Array) -> Callable[..., jax.Array]:
+            return with_rows(partial(layout.pattern.factor, values, is_gram=True), jnp.where(free, shift, 1), dense)
 
-        parts = lambda z: free * self.product(free * z), floor, lambda z: z - companions.shortest(z, lost)
-        return System(self.lengths[:-1], factor, *parts, jnp.round(inner(lost, lost))), lost, (is_sliding, is_lost)
+        def product(z: jax.Array) -> jax.Array:  # with all the digits of J
+            own = layout.assembly.backward(self.tiles, layout.assembly.forward(self.tiles, shrink * z))
+            return shrink * own + vecmat(matvec(dense, z), dense)
+
+        return System(self.units, factor, product, floor, noise), lost, (is_sliding, is_lost)
+
+    def _downhill(self, free: Any) -> jax.Array:
+        return jnp.where(free, -self.slopes - vecmat(self.dense_residuals, self.dense) / nonzero(self.units), 0)
 
     def invert(self, free: Any, damping: jax.Array) -> SparseInverse:
-        (system, lost, flags), downhill = self._system(free), jnp.where(free, -self.cosines, 0).astype(float)
+        (system, lost, flags), stretch = self._system(free), nonzero(self.lengths[:-1]) / nonzero(self.units)
+        shift, downhill = damping * stretch**2, self._downhill(free)
 
         def attempt(floor: jax.Array) -> SparseInverse:
-            solve, noise = system.factor(damping + floor), self._blur**2 / floor
+            solve, noise = system.factor(shift + floor), system.noise / floor
+            z = solve(jnp.where(free, -self.slopes, 0)[None], -self.dense_residuals)[0]
 
-            def refined(_: jax.Array) -> jax.Array:
-                product, inverse = lambda z: system.product(z) + damping * z, lambda r: solve(r[None])[0]
-                return conjugate_gradients(product, downhill, 1e-4, 100, inverse, noise).solution
+            def refined(_: Any) -> tuple[jax.Array, jax.Array]:
+                product, inverse = lambda z: system.product(z) + shift * z, lambda r: solve(r[None])[0]
+                enough = noise + 1e-8 * inner(downhill, z)
+                found = conjugate_gradients(product, floor * z, 0, 100, inverse, enough)
+                return z + found.solution, found.misfit <= enough
 
-            z = solve(downhill[None])[0]
             is_resolved = floor * inner(z, z) <= inner(downhill, z) / 2 + noise
-            z = when(~is_resolved, refined, z) if self.is_careful else z
+            better, is_resolved = when(~is_resolved, refined, (z, is_resolved)) if self.is_careful else (z, is_resolved)
             # In the units of the columns, a quaternion near an axis could change its length many times over.
-            step = self.layout.companions.shortest(z, lost, self._shrink**2).astype(damping.dtype)
-            decrement = jnp.sqrt(inner(downhill, z)).astype(damping.dtype)
-            return SparseInverse(step, decrement, is_resolved | self.is_careful, *flags)
+            step = stretch * self.layout.companions.shortest(better, lost, nonzero(self.units) ** -2)
+            decrement = jnp.sqrt(inner(downhill, better))
+            return SparseInverse(step.astype(damping.dtype), decrement.astype(damping.dtype), is_resolved, *flags)
 
         is_sound = jnp.isfinite(jnp.sum(self.lengths) + jnp.sum(damping))
-        return with_least_shift(attempt, self.blank_inverse(damping), jnp.where(is_sound, self.floor, jnp.inf))[1]
-
-
-def _with_rows(factor: Callable[[jax.Array], Solve], shift: jax.Array, rows: jax.Array) -> Solve:
-    """Of a shifted matrix plus the Gram matrix of a few rows, by Woodbury's identity.
-
-    That loses all digits if only those rows pin the frame. So each pins one of its parameters in the factor, and the
-    identity takes the pins out again.
-    """
-    if not (count := len(rows)):
-        return factor(shift)
-    places = jax.vmap(lambda row, seed: jnp.argmax(jnp.abs(row * noise_vector(row, seed))))(rows, jnp.arange(count))
-    pins = (places[:, None] == jnp.arange(shift.size)).astype(rows.dtype)
-    solve, rows = factor(shift + jnp.sum(pins, axis=0)), jnp.vstack([rows, pins])
-    images = solve(rows)
-    small = jax.scipy.linalg.lu_factor(jnp.diag(jnp.repeat(jnp.array([1.0, -1]), count)) + matmul(images, rows.T))
-
-    def whole(right: jax.Array) -> jax.Array:
-        found = solve(right)
-        return found - matmul(jax.scipy.linalg.lu_solve(small, matmul(rows, found.T)).T, images)
-
-    return whole
+        return with_least_shift(attempt, self.blank_inverse(damping), jnp.where(is_sound, system.floor, jnp.inf))[1]

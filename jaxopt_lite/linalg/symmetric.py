@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from scipy import sparse
 
 from jaxopt_lite.linalg import direct
@@ -14,6 +13,7 @@ from jaxopt_lite.linalg.direct import Solve
 from jaxopt_lite.linalg.fill import ordering
 from jaxopt_lite.linalg.indexing import Numbered, sum_at, take
 from jaxopt_lite.linalg.schur import Schur
+from jaxopt_lite.linalg.shifts import with_least_shift
 
 
 class Symmetric:
@@ -72,31 +72,16 @@ class System(NamedTuple):
     """A Hessian over the free parameters, each times its `scale`. It is zero for the others."""
 
     scale: jax.Array
-    factor: Callable[[jax.Array], Solve]  # of it plus a multiple of the identity
+    factor: Callable[[jax.Array], Callable[..., jax.Array]]  # a `Solve` for it plus a multiple of the identity
     product: Callable[[jax.Array], jax.Array]
-    floor: float  # the curvature that rounding can feign
-    lost: Callable[[jax.Array], jax.Array] = lambda z: 0 * z  # the part of z along directions that are known to be lost
+    floor: float  # the curvature that rounding can feign in the factor
+    noise: float  # and in the product
+    without_lost: Callable[[jax.Array], jax.Array] = lambda z: z  # removes the directions that are known to be lost
     count_lost: Any = 0
 
-    def with_least_shift(self, right: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The least shift that gives a factor, and the solutions by it."""
-        return with_least_shift(lambda shift: self.factor(shift)(right), right, self.floor)
-
     def inverse(self) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
-        """That shift, and the way to solve for one vector."""
-        solve = self.factor(shift := self.with_least_shift(jnp.zeros((1, self.scale.size)))[0])
+        """The least shift that gives a factor, and the way to solve for one vector with it."""
+        zeros = jnp.zeros((1, self.scale.size))
+        shift = with_least_shift(lambda shift: self.factor(shift)(zeros), zeros, self.floor)[0]
+        solve = self.factor(shift)
         return shift, lambda right: solve(right[None].astype(float))[0].astype(right.dtype)
-
-
-def with_least_shift(attempt: Callable[[jax.Array], Any], like: Any, first: Any) -> tuple[jax.Array, Any]:
-    """The first shift of a rising series for which `attempt(shift)` is finite, and that result."""
-
-    def has_failed(carry: tuple[jax.Array, jax.Array, Any]) -> jax.Array:
-        return (carry[0] < 1e20) & ~jnp.isfinite(sum(map(jnp.sum, jax.tree.leaves(carry[2]))))
-
-    def again(carry: tuple[jax.Array, jax.Array, Any]) -> tuple[jax.Array, jax.Array, Any]:
-        shift = carry[0]  # what rounding needs is passed in long strides
-        return jnp.clip(1e-3, 10 * shift, 1000 * shift), shift, attempt(shift)
-
-    first, blank = jnp.asarray(first, float), jax.tree.map(lambda leaf: (leaf * jnp.nan).astype(leaf.dtype), like)
-    return lax.while_loop(has_failed, again, (first, first, blank))[1:]

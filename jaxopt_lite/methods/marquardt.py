@@ -32,16 +32,18 @@ class Marquardt(TrustRegion):
     def resize(self, problem: Residuals, old: State, state: State, comparison: Comparison, tol: jax.Array) -> State:
         damping, (ratio, is_accepted, _), lengths = 1 / old.radius, comparison, old.model.lengths
         # The curvature along a step that failed is the damping that would have halved it (Fletcher, 1971).
-        halving = (old.decrement * nonzero(lengths[-1]) / norm((old.trial - old.x) * lengths[:-1])) ** 2
+        halving = (old.decrement * nonzero(lengths[-1]) / norm((old.trial - old.x) * old.scale)) ** 2
         eased = damping * jnp.maximum(1 - (2 * ratio - 1) ** 3, 0.1)
         damping = jnp.where(is_accepted, eased, 2 * jnp.fmax(damping, halving))
         # Only an undamped step can show that the solve has ended.
         may_end = (is_accepted & (old.decrement <= tol + state.noise)) | state.is_stalled
         damping = jnp.where(old.is_start | may_end | (damping < _LEAST), 0, damping)
-        return state._replace(radius=1 / damping, record=is_accepted & (ratio < 0.9))
+        # Each scale is the largest that its column has been, but gives way to a parameter that grows.
+        scale = jnp.where(old.is_start, 0, state.scale * jnp.fmin(jnp.abs(old.x / state.x), 1))
+        return state._replace(scale=jnp.maximum(scale, state.model.lengths[:-1]), radius=1 / damping, record=is_accepted & (ratio < 0.9))
 
     def region(self, problem: Residuals, state: State) -> Region:
-        return Region(super().region(problem, state).free, jnp.ones_like(state.x), state.radius)
+        return super().region(problem, state)._replace(radius=state.radius)
 
     def propose(self, model: Linearization, free: jax.Array, stretch: jax.Array, radius: jax.Array) -> Proposal:
         inverse = model.invert(free, stretch**2 / radius)

@@ -125,6 +125,7 @@ class TrustRegion(Method):
             unsettled=progress.unsettled | ~self.is_undamped(state, tol**2),
         )
         state, status = self.judge(problem, state._replace(drifting=drift.parameters), candidate, progress, tol, last)
+        status = jnp.where((status == Status.CONVERGED) & ~progress.undamped.is_resolved, Status.STALLED, status)
         return state, drift.verdict(status, others_have_ended)
 
     def is_undamped(self, state: State, tolerance: jax.Array) -> Any:

@@ -10,6 +10,7 @@ from jax import lax
 from jaxopt_lite.compiler.control_flow import when
 from jaxopt_lite.linalg.conjugate_gradients import conjugate_gradients, equilibrate
 from jaxopt_lite.linalg.dense import cholesky_solve, inner, matmul, matvec, noise_vector, nonzero, norm, vecmat
+from jaxopt_lite.linalg.shifts import with_least_shift
 from jaxopt_lite.problems.objective import Objective, Point
 
 
@@ -36,8 +37,7 @@ def dense_curvature(problem: Objective, point: Point) -> Curvature:
         values, vectors = jnp.linalg.eigh(matrix)
         slopes = matmul(gradient, vectors)
         floor = 64 * eps * jnp.max(jnp.abs(values))
-        # In a flat valley the slope along the floor is rounding noise, and must not be divided by zero.
-        noise = 8 * eps * (norm(scale * x) + jnp.sqrt(jnp.abs(point.cost)).astype(x.dtype))
+        noise = _slope_noise(problem, point, scale)
         slopes = jnp.where((jnp.abs(values) < eps**0.5) & (jnp.abs(slopes) < noise), 0, slopes)
         step = -matmul(vectors, slopes / jnp.maximum(jnp.abs(values), floor))
         return step, jnp.where((values < eps**0.5)[:, None], vectors.T, 0), values[0]
@@ -85,7 +85,17 @@ def factored_curvature(problem: Objective, point: Point, search: int) -> Curvatu
     system = problem.sparsity.system(problem, x, free, partial(_unit, problem, point))
     shrink = free / _unit(problem, point, system.scale)
     downhill = (-shrink * point.gradient).astype(float)[None]
-    shift, (step,) = system.with_least_shift(downhill)
+
+    def attempt(shift: jax.Array) -> jax.Array:
+        solve = system.factor(shift)
+
+        def steadied(step: jax.Array) -> jax.Array:  # without what only the shift holds in check
+            return lax.fori_loop(0, 4, lambda _, step: step - shift * solve(step), step)
+
+        step = solve(downhill)
+        return when(shift * norm(step[0]) < _slope_noise(problem, point, system.scale), steadied, step)
+
+    shift, (step,) = with_least_shift(attempt, downhill, system.floor)
     weak, lowest = jnp.zeros_like(x), jnp.ones((), x.dtype)
     if search:
         solve, start = system.factor(shift), (system.scale > 0) * noise_vector(step, 99)
@@ -95,6 +105,11 @@ def factored_curvature(problem: Objective, point: Point, search: int) -> Curvatu
         lowest = inner(direction, system.product(direction)).astype(x.dtype)
         weak = jnp.where(lowest < 100 * system.floor, direction, 0)
     return Curvature((shrink * step).astype(x.dtype), system.scale, (shrink * weak).astype(x.dtype)[None], lowest)
+
+
+def _slope_noise(problem: Objective, point: Point, scale: jax.Array) -> jax.Array:
+    """In a flat valley the slope along the floor is only this rounding, and must not be divided by zero."""
+    return 8 * problem.eps * (norm(scale * point.x) + jnp.sqrt(jnp.abs(point.cost)).astype(scale.dtype))
 
 
 def _unit(problem: Objective, point: Point, scale: jax.Array) -> jax.Array:

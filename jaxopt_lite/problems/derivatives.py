@@ -79,7 +79,9 @@ def _over_basis(function: Callable[[jax.Array], Any], like: jax.Array) -> Any:
 
     if like.size <= _AT_ONCE:
         return jax.vmap(of_unit)(indices)
-    return lax.map(of_unit, indices, batch_size=_AT_ONCE // 4)
+    # The `batch_size` of `lax.map` fails on an empty array.
+    groups = jnp.pad(indices, (0, -like.size % (_AT_ONCE // 4))).reshape(-1, _AT_ONCE // 4)
+    return jax.tree.map(lambda a: a.reshape(groups.size, *a.shape[2:])[: like.size], lax.map(jax.vmap(of_unit), groups))
 
 
 def linearize_sparsely(function: Function, x: jax.Array) -> tuple[list[jax.Array], list[list[jax.Array]]] | None:

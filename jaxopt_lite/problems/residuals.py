@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -48,8 +48,20 @@ class Residuals(Objective):
         return sum(leaf.size * (1 + (leaf.dtype.kind == "c")) for leaf in jax.tree.leaves(self.function.output))
 
     @property
+    def fits_densely(self) -> bool:
+        return self.count <= _MOST_DENSE
+
+    @property
     def is_matrix_free(self) -> bool:
-        return self.count > _MOST_DENSE and not self.sparsity
+        return not (self.fits_densely or self.sparsity)
+
+    def quick(self) -> Self:
+        """Where a dense solve is possible, any doubt about a sparse one leaves the whole job to it."""
+        return replace(super().quick(), is_hasty=True) if self.sparsity and self.fits_densely else super().quick()
+
+    def careful(self) -> Self:
+        """QR has twice the digits of a sparse factor, and allows stronger checks."""
+        return replace(self, is_careful=True, sparsity=None if self.fits_densely else self.sparsity)
 
     @property
     def unread(self) -> Any:

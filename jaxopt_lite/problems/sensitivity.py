@@ -90,15 +90,15 @@ class Solver(NamedTuple):
         if not problem.sparsity:
             return cls(free / nonzero(equilibrate(problem.hessian_product(x), x)), accuracy)
         shift, inverse = (system := problem.sparsity.system(problem, x, free)).inverse()
-        return cls(free / nonzero(system.scale), accuracy, system, shift.astype(x.dtype), inverse)
+        return cls(free / nonzero(system.scale).astype(x.dtype), accuracy, system, shift.astype(x.dtype), inverse)
 
     @property
     def is_convex(self) -> Any:
         return self.shift < 1e3 * self.accuracy
 
-    def solve(self, product: Product, right: jax.Array, is_shifted: bool = False) -> jax.Array:
+    def solve(self, product: Product, right: jax.Array, shift: Any = 0) -> jax.Array:
         """In scaled parameters, for a `product` in plain ones. NaN if that does not converge."""
-        shrink, inverse, shift = self.shrink, self.inverse, self.shift * is_shifted
+        shrink, inverse = self.shrink, self.inverse
 
         def solve(product: Product, right: jax.Array) -> jax.Array:
             most = _MOST_SOLVES if inverse else 10 * right.size
@@ -110,9 +110,3 @@ class Solver(NamedTuple):
             return jnp.where(shrink > 0, shrink * product(shrink * v) + shift * v, v)
 
         return lax.custom_linear_solve(scaled, right, solve, symmetric=True)
-
-    def lost(self, rows: jax.Array) -> jax.Array:
-        """The part of each row along the directions in which only the shift gives the factor any curvature."""
-        if (inverse := self.inverse) is None:
-            return jnp.zeros_like(rows)
-        return lax.map(lambda row: lax.fori_loop(0, 4, lambda _, row: self.shift * inverse(row), row), rows)

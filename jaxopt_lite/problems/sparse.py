@@ -130,7 +130,7 @@ class Jacobian:
 
     def system(self, problem: Residuals, x: jax.Array, free: jax.Array) -> System:
         """With JᵀJ for the Hessian."""
-        return self.linearization(problem.careful(), x, x, False).system(free)
+        return self.linearization(replace(problem, is_careful=True), x, x, False).system(free)
 
     def _dense(self, problem: Residuals, x: jax.Array, penalties: Any = None) -> jax.Array:
         def chosen(x: jax.Array) -> list[jax.Array]:
@@ -183,4 +183,6 @@ class Hessian:
         def factor(shift: jax.Array) -> Any:
             return pattern.factor(values, jnp.where(is_idle, 1, shift))
 
-        return System(scale, factor, lambda z: pattern.product(values, z), rank_tolerance(problem.eps))
+        return System(
+            scale, factor, lambda z: pattern.product(values, z), rank_tolerance(problem.eps), 16 * problem.eps
+        )
