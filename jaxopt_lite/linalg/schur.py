@@ -72,6 +72,11 @@ class Schur:
         self._w = np.concatenate([w, np.full((1, *w.shape[1:]), places(np.array(n), np.array(n)))])
         self._pairs = _pairs(links, blocks.shape[1] * groups.shape[1]) if links.nnz else None
 
+    def block_labels(self) -> tuple[int, np.ndarray]:
+        """The number of blocks, and that of each unknown's. A shared one has the former."""
+        count, size = self._blocks.shape
+        return count, np.minimum(self._back // size, count)
+
     def factor(self, values: jax.Array) -> Solve:
         (count, p), n = self._blocks.shape, len(self._back)
         eye = identity(p, values.dtype)

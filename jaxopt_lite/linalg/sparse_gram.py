@@ -112,7 +112,9 @@ class SparseGram:
     def system(self, free: Any) -> System:
         (system, lost, _), companions = self._system(free), self.layout.companions
         lost = jnp.where(jnp.abs(companions.sums(lost * system.product(lost))) < system.noise, lost, 0)  # not just weak
-        return system._replace(without_lost=partial(companions.shortest, lost=lost), count_lost=jnp.round(inner(lost, lost)))
+        return system._replace(
+            without_lost=partial(companions.shortest, lost=lost), count_lost=jnp.round(inner(lost, lost))
+        )
 
     def _system(self, free: Any) -> tuple[System, jax.Array, tuple[jax.Array, jax.Array]]:
         """With the redundant directions of companions, and which companions are sliding and lost."""

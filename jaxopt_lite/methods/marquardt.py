@@ -1,16 +1,21 @@
 """The quick form of Levenberg-Marquardt for sparse problems, in which each factorisation counts."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxopt_lite.compiler.control_flow import when
 from jaxopt_lite.linalg.dense import nonzero, norm
 from jaxopt_lite.linalg.linearization import Linearization
+from jaxopt_lite.methods.block_search import shortened
 from jaxopt_lite.methods.trust_region import Proposal, TrustRegion
 from jaxopt_lite.methods.trust_steps import Comparison, Region, State
 from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.runtime.method import Method, Report
+from jaxopt_lite.status import Status
 
 _LEAST = 1e-14  # damping. Any factor has more than this of its own
 
@@ -29,6 +34,15 @@ class Marquardt(TrustRegion):
         state, report = super().init(problem, x, earlier)
         return state._replace(radius=state.radius + jnp.inf, record=jnp.zeros((), bool)), report
 
+    def step(self, problem: Residuals, old: State, total: Any, tol: jax.Array, last: jax.Array) -> tuple[State, Report]:
+        state, report = super().step(problem, old, total, tol, last)
+        if problem.sparsity.blocks is None:
+            return state, report
+        # A gain that is lost in rounding shows nothing.
+        shows = state.decrement > state.noise + problem.eps**0.25
+        is_due = (report.status == Status.RUNNING) & ~state.is_start & shows
+        return state._replace(trial=when(is_due, partial(shortened, problem, state.x), state.trial)), report
+
     def resize(self, problem: Residuals, old: State, state: State, comparison: Comparison, tol: jax.Array) -> State:
         damping, (ratio, is_accepted, _), lengths = 1 / old.radius, comparison, old.model.lengths
         # The curvature along a step that failed is the damping that would have halved it (Fletcher, 1971).
@@ -40,7 +54,9 @@ class Marquardt(TrustRegion):
         damping = jnp.where(old.is_start | may_end | (damping < _LEAST), 0, damping)
         # Each scale is the largest that its column has been, but gives way to a parameter that grows.
         scale = jnp.where(old.is_start, 0, state.scale * jnp.fmin(jnp.abs(old.x / state.x), 1))
-        return state._replace(scale=jnp.maximum(scale, state.model.lengths[:-1]), radius=1 / damping, record=is_accepted & (ratio < 0.9))
+        return state._replace(
+            scale=jnp.maximum(scale, state.model.lengths[:-1]), radius=1 / damping, record=is_accepted & (ratio < 0.9)
+        )
 
     def region(self, problem: Residuals, state: State) -> Region:
         return super().region(problem, state)._replace(radius=state.radius)

@@ -100,14 +100,15 @@ class Residuals(Objective):
         """None for plain squares."""
         return None if self.loss is None else self.loss.penalty(residuals)
 
-    def _costs(self, x: jax.Array) -> list[jax.Array]:
+    def costs(self, x: jax.Array) -> list[jax.Array]:
+        """Of each residual."""
         return [r * r / 2 if (penalty := self.penalty(r)) is None else penalty.cost for r in self.residuals(x)]
 
     def cost(self, x: jax.Array) -> jax.Array:
-        return sum(map(jnp.sum, self._costs(x)), jnp.zeros((), x.dtype))
+        return sum(map(jnp.sum, self.costs(x)), jnp.zeros((), x.dtype))
 
     def cost_alone(self, x: jax.Array) -> jax.Array:
-        return _sum_rows(lambda x: [c[None] for c in self._costs(x)], x)[0]
+        return _sum_rows(lambda x: [c[None] for c in self.costs(x)], x)[0]
 
     def nonfinite_rows(self) -> np.ndarray:
         costs = list(map(np.ravel, _first_costs(self)))
@@ -189,7 +190,7 @@ class Residuals(Objective):
         return [[slope, value[None]] for slope, value in zip(slopes, values, strict=True)]
 
 
-_first_costs = interpreted(lambda problem: problem._costs(problem.start))
+_first_costs = interpreted(lambda problem: problem.costs(problem.start))
 
 
 def joined(tables: list[list[jax.Array]]) -> jax.Array:

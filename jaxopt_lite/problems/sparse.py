@@ -15,8 +15,9 @@ from jaxopt_lite.compiler.cpu import SHORT_SUMS, isolated
 from jaxopt_lite.linalg.colouring import colour
 from jaxopt_lite.linalg.dense import nonzero, norm
 from jaxopt_lite.linalg.fill import MOST_ENTRIES
-from jaxopt_lite.linalg.indexing import take
+from jaxopt_lite.linalg.indexing import sum_at, take
 from jaxopt_lite.linalg.quadratic import rank_tolerance
+from jaxopt_lite.linalg.schur import Schur
 from jaxopt_lite.linalg.sparse_gram import Layout, SparseGram
 from jaxopt_lite.linalg.square import SparseSquare, Square
 from jaxopt_lite.linalg.symmetric import Symmetric, System
@@ -80,6 +81,24 @@ class _Colours(NamedTuple):
         return take(products.ravel(), self.colours[self.columns].astype(int) * products.shape[1] + self.rows)
 
 
+class Blocks(NamedTuple):
+    """The block of a Schur complement that each row and column belongs to, or `count` for none."""
+
+    count: int
+    of_rows: np.ndarray
+    of_columns: np.ndarray
+
+    @classmethod
+    def of(cls, schur: Schur, colours: _Colours, m: int) -> "Blocks":
+        count, of_columns = schur.block_labels()
+        of_rows = np.full(m, count)
+        np.minimum.at(of_rows, colours.rows, of_columns[colours.columns])
+        return cls(count, of_rows, of_columns)
+
+    def costs(self, problem: Residuals, x: jax.Array) -> jax.Array:
+        return sum_at(self.count + 1, self.of_rows, ravel_pytree(_quicker(problem).costs(x))[0])
+
+
 @dataclass(eq=False)
 class Jacobian:
     """How to find the Jacobian of some residuals, and the algebra for it."""
@@ -89,6 +108,7 @@ class Jacobian:
     unread: np.ndarray
     layout: Layout
     square: Square | None  # for as many equations as unknowns
+    blocks: Blocks | None
 
     @classmethod
     def of(cls, pattern: sparse.csr_array, most: int, is_system: bool) -> Self | None:
@@ -101,8 +121,9 @@ class Jacobian:
             return None
         found, extra = _Colours(colours, *rest.tocoo().coords), pattern[dense_rows].tocoo()
         square = Square.of((found.rows, found.columns), dense_rows, extra.coords, n) if is_system else None
+        blocks = Blocks.of(gram.solver, found, m) if isinstance(gram.solver, Schur) and not len(dense_rows) else None
         unread = np.bincount(pattern.indices, minlength=n) == 0
-        return cls(found, dense_rows, unread, Layout(rest, colours, gram), square)
+        return cls(found, dense_rows, unread, Layout(rest, colours, gram), square, blocks)
 
     def blank(self, problem: Residuals, x: jax.Array) -> SparseGram:
         return SparseGram.blank(self.layout, len(self.dense_rows), x, problem.is_careful)

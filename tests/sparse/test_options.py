@@ -25,6 +25,8 @@ START = {"rows": np.arange(6.0).reshape(3, 2), "pair": (1.0, np.array([2.0, 3.0]
         ({"rows": [True, False, True]}, "000110011"),
         ({"rows": np.array([[False, True]]), "pair": (True, None)}, "100010101"),
         ({"pair": [False, [False, True]]}, "001000000"),
+        ({"pair": np.array(True), "rows": []}, "111000000"),
+        ({"rows": 0}.keys(), "000111111"),
         (True, "111111111"),
     ],
 )
@@ -166,3 +168,18 @@ def test_a_block_of_an_inverse_hessian_and_its_derivative(jac, monkeypatch):
 
     cov = np.linalg.inv(np.eye(N) + 4 * steps.T @ steps)
     assert_allclose(jax.value_and_grad(variance)(4.0), [cov[7, 7], -np.sum((steps @ cov[7]) ** 2)], rtol=1e-7)
+
+
+@slow
+@pytest.mark.parametrize("offset", [1e6, 1e8, 1.7e9])
+def test_a_weak_direction_is_not_taken_for_a_free_one(offset):
+    """A line with errors in both variables, on timestamps."""
+    t, y = np.random.default_rng(0).normal(np.outer([1, 0.5], np.linspace(0, 100, N)), 0.1)
+
+    def residuals(p, t):
+        return p[2:] - t, p[0] + p[1] * p[2:] - y
+
+    result = jl.least_squares(residuals, np.r_[0, 0, t + offset], (t + offset,))
+    fit = jl.uncertainty(residuals, result, (t + offset,), of=lambda p: p[1], absolute_sigma=True)
+    assert fit.dof == N - 2
+    assert_allclose(fit.stderr, np.hypot(1, result.x[1]) / np.std(result.x[2:]) / N**0.5, rtol=1e-4)

@@ -226,10 +226,68 @@ def test_a_jacobian_too_ill_conditioned_for_its_gram_matrix():
 @slow
 def test_lines_on_timestamps():
     t, rng = 1.7e9 + np.arange(20.0) * 10, np.random.default_rng(0)
-    y = rng.normal(size=(200, 1)) * (t - t[0]) + rng.normal(size=(200, 20))
-    result = jl.least_squares(lambda p: p[:, :1] + p[:, 1:] * t - y, np.ones((200, 2)))
+    y = rng.normal(size=(600, 1)) * (t - t[0]) + rng.normal(size=(600, 20))
+    result = jl.least_squares(lambda p: p[:, :1] + p[:, 1:] * t - y, np.ones((600, 2)))
     assert result.success
     assert_allclose(result.x[:, 1], np.polyfit(t - t[0], y.T, 1)[0], atol=1e-6)
+
+
+def test_a_thousand_curves_with_a_shared_level_from_ones():
+    """A step that suits them all together flings some across their poles."""
+    rng, dose = np.random.default_rng(0), np.geomspace(0.01, 100, 12)
+
+    def curves(own, level):
+        return own[:, :1] * dose / (own[:, 1:] + dose) + level
+
+    truth = np.c_[rng.uniform(1, 3, 1000), 10 ** rng.uniform(-0.7, 0.7, 1000)], 0.3
+    y = rng.normal(curves(*truth), 0.05)
+    far, near = (jl.least_squares(lambda p: curves(*p) - y, start) for start in ((np.ones((1000, 2)), 1.0), truth))
+    assert far.nit < 15
+    assert_allclose(far.x[0], near.x[0], rtol=1e-6)
+
+
+@slow
+@pytest.mark.parametrize("weight", [1e4, 1e10])
+def test_a_heavy_dense_row(weight):
+    y = np.random.default_rng(0).random(1200)
+    result = jl.least_squares(lambda x, w: (jnp.diff(x - y), w * (jnp.sum(x) - 1)), 0 * y, (np.array(weight),))
+    assert_allclose(result.x, y - y.mean() + 1 / y.size, atol=1e-12)
+
+
+@slow
+def test_heavy_ties_are_left_to_qr():
+    y, pairs = np.random.default_rng(0).normal(size=N), np.repeat(np.eye(N // 2), 2, axis=0)
+    result = jl.least_squares(lambda x: (x - y, jnp.diff(x), 1e10 * (x[::2] - x[1::2])), 0 * y)
+    best = np.linalg.lstsq(np.vstack([pairs, np.diff(pairs, axis=0)]), np.r_[y, np.zeros(N - 1)])[0]
+    assert_allclose(result.x, pairs @ best, atol=1e-5)
+
+
+@slow
+def test_newton_does_not_wander_along_a_free_level():
+    y = np.random.default_rng(0).normal(size=(N, 5))
+    result = jl.minimize(lambda p: jnp.sum((p[0] + p[1:, None] - y) ** 2), np.zeros(N + 1), method="newton")
+    assert result.nit <= 2
+    assert_allclose(result.x[0] + result.x[1:], y.mean(axis=1), atol=1e-10)
+
+
+@slow
+def test_an_empty_part_keeps_the_plan(plans):
+    data = links(0)
+    result = jl.least_squares(lambda x: (differences(x, *data), x[np.arange(0)]), np.zeros(N), fixed=FIRST)
+    assert None not in plans
+    assert_allclose(result.x, levels(*data), atol=1e-8)
+
+
+@slow
+def test_a_thread_may_outlive_the_main_one(python):
+    script = """
+import threading, jax.numpy as jnp, numpy as np, jaxopt_lite as jl
+def solve():
+    threading.main_thread().join()
+    print(jl.least_squares(lambda x: (x - 1, jnp.diff(x)), np.zeros(300)).success)
+threading.Thread(target=solve).start()
+"""
+    assert python("-c", script) == "True\n"
 
 
 @slow
