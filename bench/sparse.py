@@ -62,7 +62,7 @@ def graphs() -> Iterator[Row]:
 
 
 def bundles() -> Iterator[Row]:
-    yield _row("Bundle adjustment, Ladybug", problems.bundle("Ladybug"), "Ceres")
+    yield _row("Bundle adjustment, Ladybug", problems.bundle("Ladybug"), "Ceres", with_default=True)
     yield _row("Bundle adjustment, Trafalgar", problems.bundle("Trafalgar"), "Ceres", with_default=True)
 
 
@@ -105,8 +105,8 @@ def _alone(make: Callable[[], Case], contender: str) -> tuple[float, float, int,
     case = make()
     solve = partial(ours, case) if contender == OURS else PEERS[contender](case)
     first, outcome = _once(solve)
-    times = [timed(solve) for _ in range(6 if contender == OURS else 3)]  # we compile a job for its fourth call
-    return first, statistics.median(times[-3:]), peak_memory(), outcome
+    times = [timed(solve) for _ in range(3)]
+    return first, statistics.median(times), peak_memory(), outcome
 
 
 def growth() -> Iterator[Row]:

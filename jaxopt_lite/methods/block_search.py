@@ -3,6 +3,8 @@
 Without it, one block of thousands would hold back the step of all, or be flung away while the others' gain hides that.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -21,7 +23,7 @@ def shortened(problem: Residuals, x: jax.Array, trial: jax.Array) -> jax.Array:
         shares = take(shares.at[-1].set(1), blocks.of_columns)
         return jnp.where(shares == 1, trial, x + shares * (trial - x))
 
-    def cut(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def cut(carry: Any) -> Any:
         rounds, shares, limits, _ = carry
         costs = blocks.costs(problem, point(shares))
         limits = jnp.where(rounds == 0, jnp.where(costs < jnp.inf, costs * (1 + problem.eps**0.5), jnp.inf), limits)
@@ -29,6 +31,6 @@ def shortened(problem: Residuals, x: jax.Array, trial: jax.Array) -> jax.Array:
         shares = jnp.where(rounds == 0, 1, jnp.where(is_worse, shares / 3, shares))
         return rounds + 1, shares, limits, (rounds == 0) | jnp.any(is_worse)
 
-    zeros = jnp.zeros(blocks.count + 1, x.dtype)
+    zeros = jnp.zeros(blocks.none + 1, x.dtype)
     start = jnp.int32(0), zeros, zeros, jnp.ones((), bool)
     return point(lax.while_loop(lambda carry: carry[3] & (carry[0] <= _MOST_CUTS), cut, start)[1])

@@ -82,9 +82,9 @@ class _Colours(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """The block of a Schur complement that each row and column belongs to, or `count` for none."""
+    """The block of a Schur complement that each row and column belongs to."""
 
-    count: int
+    none: int  # the label for no block, which is also their number
     of_rows: np.ndarray
     of_columns: np.ndarray
 
@@ -96,7 +96,7 @@ class Blocks(NamedTuple):
         return cls(count, of_rows, of_columns)
 
     def costs(self, problem: Residuals, x: jax.Array) -> jax.Array:
-        return sum_at(self.count + 1, self.of_rows, ravel_pytree(_quicker(problem).costs(x))[0])
+        return sum_at(self.none + 1, self.of_rows, ravel_pytree(_quicker(problem).costs(x))[0])
 
 
 @dataclass(eq=False)

@@ -76,7 +76,7 @@ def test_no_row_has_a_colour_twice():
     ("graph", "kind"),
     [
         (ragged_arrow(), "Schur"),
-        (sparse.block_diag([np.ones((k % 3 + 1,) * 2, bool) for k in range(50)], "csr"), "Schur"),
+        (sparse.block_diag([sparse.coo_array(np.ones((k % 3 + 1,) * 2, bool)) for k in range(50)], "csr"), "Schur"),
         (grid(12, 11), "_SuperLU"),
         (grid(12, 11), "_Cholmod"),
     ],

@@ -397,7 +397,7 @@ def test_small_problems_do_not_even_import_sparse_algebra(python):
         (problems.plane_graph, "manhattan", 1774.5205, 7),
         (problems.space_graph, "sphere2500", 675.70096, 9),
         (problems.bundle, "Trafalgar", 30378.636, 9),
-        (problems.bundle, "Ladybug", 13344.24, 70),
+        (problems.bundle, "Ladybug", 13344.24, 50),
     ],
 )
 def test_public_data_sets_with_a_plain_install(load, name, cost, steps, monkeypatch):
