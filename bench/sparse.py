@@ -1,6 +1,7 @@
 """Sparse problems, against solvers that are told the structure. The peers need gtsam, pycolmap and pyceres."""
 
 import statistics
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -36,7 +37,7 @@ def _agree(outcomes: dict[str, Outcome]) -> None:
     assert np.ptp(costs) <= AGREEMENT * min(costs), outcomes
 
 
-def _row(job: str, case: Case, peer: str, with_default: bool = False) -> Row:
+def _row(job: str, case: Case, peer: str) -> Row:
     outcomes: dict[str, Outcome] = {}
 
     def check(name: str, outcome: Outcome) -> None:
@@ -46,24 +47,32 @@ def _row(job: str, case: Case, peer: str, with_default: bool = False) -> Row:
     seconds = race({OURS: partial(ours, case), peer: PEERS[peer](case)}, check)
     cost, steps, _ = outcomes[OURS]
     notes = [f"cost {cost:,.6g} in {steps} steps, to {peer}'s {outcomes[peer].iterations}"]
-    if with_default:
-        time, outcome = [_once(partial(ours, case, None)) for _ in range(2)][-1]
-        notes.append(f"{duration(time)} and {outcome.iterations} steps at our default tolerance")
+    time, outcome = [_once(partial(ours, case, None)) for _ in range(2)][-1]
+    notes.append(f"{duration(time)} and {outcome.iterations} steps at our default tolerance")
     # SciPy is too slow to race, and may end far from the least cost.
     seconds["SciPy"], outcome = _once(with_scipy(case))
     notes.append(f"SciPy {'ends' if outcome.finished else 'is stopped'} at {outcome.cost:,.6g}")
     return Row(job, seconds, "; ".join(notes))
 
 
+def _without_the_extra(make: Callable[[], Case]) -> float:
+    sys.modules["cvxopt"] = None  # type: ignore[assignment]
+    return _alone(make, OURS)[1]
+
+
 def graphs() -> Iterator[Row]:
-    yield _row("Pose graph, intel", problems.plane_graph("intel"), "GTSAM", with_default=True)
-    yield _row("Pose graph, M3500", problems.plane_graph("manhattan"), "GTSAM")
-    yield _row("Pose graph, sphere2500", problems.space_graph("sphere2500"), "GTSAM")
+    for job, make in {
+        "intel": partial(problems.plane_graph, "intel"),
+        "M3500": partial(problems.plane_graph, "manhattan"),
+        "sphere2500": partial(problems.space_graph, "sphere2500"),
+    }.items():
+        row, plain = _row(f"Pose graph, {job}", make(), "GTSAM"), in_new_process(_without_the_extra, make)
+        yield row._replace(note=f"{row.note}; {duration(plain)} without the extra")
 
 
 def bundles() -> Iterator[Row]:
-    yield _row("Bundle adjustment, Ladybug", problems.bundle("Ladybug"), "Ceres", with_default=True)
-    yield _row("Bundle adjustment, Trafalgar", problems.bundle("Trafalgar"), "Ceres", with_default=True)
+    yield _row("Bundle adjustment, Ladybug", problems.bundle("Ladybug"), "Ceres")
+    yield _row("Bundle adjustment, Trafalgar", problems.bundle("Trafalgar"), "Ceres")
 
 
 def bratu() -> Iterator[Row]:

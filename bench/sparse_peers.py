@@ -20,7 +20,7 @@ from bench.sparse_problems import Case
 
 TOLERANCE = 1e-6  # on the relative change in cost
 THREADS = 2
-PATIENCE = 30  # seconds, for SciPy's least squares
+PATIENCE = 15  # seconds, for SciPy's least squares
 
 
 class Outcome(NamedTuple):

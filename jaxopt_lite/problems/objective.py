@@ -38,7 +38,7 @@ class Objective(Problem):
     is_careful: bool = field(metadata=STATIC, default=False, kw_only=True)
     is_hasty: bool = field(metadata=STATIC, default=False, kw_only=True)
     is_unrolled: bool = field(metadata=STATIC, default=False, kw_only=True)
-    sparsity: Any = field(metadata=STATIC, default=None, kw_only=True)  # a plan from `sparse.py`, for `derived`
+    plan: Any = field(metadata=STATIC, default=None, kw_only=True)  # from `sparse.py`, for `derived`
 
     has_fixed_rank = False  # whether a redundancy leaves `quadratic` singular at every point, and not only at minima
     seeks_zero = False  # whether only a cost of zero will do
@@ -50,6 +50,11 @@ class Objective(Problem):
 
     def careful(self) -> Self:
         return replace(self, is_careful=True)
+
+    @property
+    def sparsity(self) -> Any:
+        """The plan, if this form of the problem follows one."""
+        return self.plan
 
     @property
     def may_unroll(self) -> bool:

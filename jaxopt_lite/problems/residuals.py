@@ -59,13 +59,14 @@ class Residuals(Objective):
         """Where a dense solve is possible, any doubt about a sparse one leaves the whole job to it."""
         return replace(super().quick(), is_hasty=True) if self.sparsity and self.fits_densely else super().quick()
 
-    def careful(self) -> Self:
+    @property
+    def sparsity(self) -> Any:
         """QR has twice the digits of a sparse factor, and allows stronger checks."""
-        return replace(self, is_careful=True, sparsity=None if self.fits_densely else self.sparsity)
+        return None if self.is_careful and self.fits_densely else self.plan
 
     @property
     def unread(self) -> Any:
-        return self.sparsity.unread if self.sparsity else super().unread
+        return self.plan.unread if self.plan else super().unread
 
     @property
     def may_unroll(self) -> bool:

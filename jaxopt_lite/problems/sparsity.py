@@ -38,7 +38,7 @@ _plans: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
 def with_sparsity(problem: Problem) -> Problem:
-    """The problem with its `sparsity`, if it has any that repays."""
+    """The problem with a `plan`, if it is sparse enough for one to repay."""
     if problem.count < LEAST_SPARSE or problem.jac in ("reverse", "finite"):
         return problem
     leaves, tree = jax.tree.flatten(problem.function)
@@ -51,7 +51,7 @@ def with_sparsity(problem: Problem) -> Problem:
     found = next((finding for finding in known if finding.holds_for(leaves)), None)
     if found is None:
         known[:] = [found := _find(problem), *known[: _KEPT - 1]]
-    return replace(problem, sparsity=found.sparsity)
+    return replace(problem, plan=found.sparsity)
 
 
 @jax.jit

@@ -28,8 +28,9 @@ class Problem(Protocol):
 
     is_hasty: bool  # its quick form takes shortcuts, so that any failure may be their fault
     is_unrolled: bool  # it is being traced for the unrolled form
-    sparsity: Any  # None unless it has been found to be sparse
 
+    @property
+    def sparsity(self) -> Any: ...
     @property
     def may_unroll(self) -> bool: ...
     @property

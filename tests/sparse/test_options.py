@@ -11,6 +11,7 @@ import jaxopt_lite as jl
 from bench import sparse_problems as problems
 from jaxopt_lite.fitting import uncertainty
 from jaxopt_lite.inputs.bounds import as_problem
+from jaxopt_lite.problems.residuals import Residuals
 from tests.sparse.test_solvers import FIRST, N, differences, incidence, links
 
 slow = pytest.mark.slow
@@ -60,6 +61,12 @@ def test_a_solution_follows_a_fixed_value():
     x, slopes = jax.jvp(solved, (3.0,), (1.0,))
     assert (x["a"], slopes["a"]) == (3, 1)
     assert_allclose([x["b"], slopes["b"]], [9, 6], rtol=1e-7)
+
+
+@pytest.fixture
+def never_dense(monkeypatch):
+    """So that problems which are small enough for a dense reference take the way of large ones."""
+    monkeypatch.setattr(Residuals, "fits_densely", property(lambda problem: problem.plan is None))
 
 
 POINTS = np.random.default_rng(0).standard_t(2, (40, 2))
@@ -130,7 +137,7 @@ def test_a_block_of_a_small_covariance():
 
 
 @pytest.mark.parametrize("fixed", [None, pytest.param(FIRST, marks=slow)], ids=["free level", "held"])
-def test_a_block_of_a_sparse_covariance(fixed):
+def test_a_block_of_a_sparse_covariance(fixed, never_dense):
     data = i, j, _ = links(0)
     result = jl.least_squares(differences, np.zeros(N), data, fixed=fixed)
     fit = jl.uncertainty(differences, result, data, of=lambda x: {"rise": x[-2:] - x[0], "top": x[-1]})
@@ -143,7 +150,7 @@ def test_a_block_of_a_sparse_covariance(fixed):
 
 @slow
 @pytest.mark.parametrize("options", [{}, {"loss": "huber", "f_scale": 3.0, "loss_axis": -1}], ids=["plain", "robust"])
-def test_focal_lengths_are_determined_though_the_frame_is_free(options):
+def test_focal_lengths_are_determined_though_the_frame_is_free(options, never_dense):
     fun, x0, args, _ = problems.generated_bundle(6, 90, views=6)
     result = jl.least_squares(fun, x0, args, **options)
     block = jl.uncertainty(fun, result, args, of=lambda x: (x["cameras"][:, 6], x["points"][0]), **options)
@@ -172,7 +179,7 @@ def test_a_block_of_an_inverse_hessian_and_its_derivative(jac, monkeypatch):
 
 @slow
 @pytest.mark.parametrize("offset", [1e6, 1e8, 1.7e9])
-def test_a_weak_direction_is_not_taken_for_a_free_one(offset):
+def test_a_weak_direction_is_not_taken_for_a_free_one(offset, never_dense):
     """A line with errors in both variables, on timestamps."""
     t, y = np.random.default_rng(0).normal(np.outer([1, 0.5], np.linspace(0, 100, N)), 0.1)
 

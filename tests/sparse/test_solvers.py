@@ -385,7 +385,7 @@ def test_a_dense_problem_gets_no_plan(plans):
 
 def test_small_problems_do_not_even_import_sparse_algebra(python):
     script = "import sys, jaxopt_lite as jl; jl.least_squares(lambda x: x - 1, [0] * 9); print(*sys.modules)"
-    assert "scipy.sparse" not in python("-c", script).split()
+    assert "jaxopt_lite.problems.sparse" not in python("-c", script).split()
 
 
 @slow
