@@ -1,5 +1,6 @@
 """Sparse factorisations on the host: by CHOLMOD if the extra `sparse` is installed, and else by SciPy's SuperLU."""
 
+import atexit
 import contextlib
 import functools
 import importlib.util
@@ -22,6 +23,7 @@ _SUPERLU: dict[str, Any] = {"relax": 1, "panel_size": 1}
 _ON_DIAGONAL = _SUPERLU | {"permc_spec": "NATURAL", "options": {"SymmetricMode": True}}
 
 _last: dict[str, Any] = {}  # the one factor that is kept, for further right-hand sides and for its analysis
+atexit.register(lambda: _last and on_one_thread(_last.clear))  # or SciPy fails the exit, freeing it on the main thread
 
 
 class Direct:

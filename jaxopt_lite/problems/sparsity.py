@@ -44,12 +44,12 @@ def with_sparsity(problem: Problem) -> Problem:
     leaves, tree = jax.tree.flatten(problem.function)
     if any(_is_spread(leaf) for leaf in leaves):  # a factor would gather all rows on one device
         return problem
-    if problem.count > _LARGE and is_eager() and _is_well_conditioned(problem):
-        return problem
     axis = getattr(getattr(problem, "loss", None), "axis", None)  # along which the weights mix rows
     known = _findings(type(problem), tree, axis, problem.eps, settings_key(), *map(_is_traced, leaves))
     found = next((finding for finding in known if finding.holds_for(leaves)), None)
     if found is None:
+        if problem.count > _LARGE and is_eager() and _is_well_conditioned(problem):
+            return problem
         known[:] = [found := _find(problem), *known[: _KEPT - 1]]
     return replace(problem, plan=found.sparsity)
 

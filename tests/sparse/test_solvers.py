@@ -278,10 +278,10 @@ def test_an_empty_part_keeps_the_plan(plans):
     assert_allclose(result.x, levels(*data), atol=1e-8)
 
 
-@slow
-def test_a_thread_may_outlive_the_main_one(python):
+def test_a_plain_install_exits_cleanly_after_a_thread_that_outlives_the_main_one(python):
     script = """
-import threading, jax.numpy as jnp, numpy as np, jaxopt_lite as jl
+import sys, threading, jax.numpy as jnp, numpy as np, jaxopt_lite as jl
+sys.modules["cvxopt"] = None
 def solve():
     threading.main_thread().join()
     print(jl.least_squares(lambda x: (x - 1, jnp.diff(x)), np.zeros(300)).success)
@@ -369,7 +369,7 @@ def test_a_factor_that_would_not_fit_leaves_the_solve_matrix_free(plans, monkeyp
 @slow
 @pytest.mark.parametrize(("stiffness", "is_planned"), [(1, False), (1e4, True)])
 def test_a_very_large_problem_is_planned_only_if_it_is_ill_conditioned(stiffness, is_planned, plans):
-    y = np.random.default_rng(0).normal(size=60_000)
+    y = np.random.default_rng(0).normal(size=60_000 + is_planned)
     result = jl.least_squares(lambda x, k: (x - y, k**0.5 * jnp.diff(x)), 0 * y, (float(stiffness),))
     bands = np.outer([-1, 2], np.full(y.size, stiffness)) + np.c_[[0, 1]]
     bands[1, [0, -1]] -= stiffness
