@@ -30,8 +30,8 @@ class Drift(NamedTuple):
         left = 2 * jnp.sum(jnp.where(parameters, jnp.abs(slopes), 0))
         return cls(parameters, jnp.any(parameters) & (left <= 10 * gain_tolerance(problem, tol)))
 
-    def verdict(self, status: jax.Array, others_have_ended: jax.Array) -> jax.Array:
-        are_few = jnp.mean(self.parameters) <= _MOST_SHARE
+    def verdict(self, problem: Residuals, status: jax.Array, others_have_ended: jax.Array) -> jax.Array:
+        are_few = jnp.mean(self.parameters) <= (0 if problem.seeks_zero else _MOST_SHARE)  # a root is no mere limit
         ends = (status == Status.CONVERGED) | (self.is_spent & (others_have_ended | ~are_few))
         return jnp.where(ends, jnp.where(are_few, Status.CONVERGED, Status.DIVERGED), status)
 

@@ -172,5 +172,7 @@ class Descent(Method):
         status = problem.certify(x, status, tol)
         blame = (status == Status.DIVERGED) & (travel > jnp.max(travel) / 10)
         if state.blame is not None:
-            blame = jnp.where(jnp.any(state.blame), state.blame & (status != Status.NO_ROOT), blame)
+            blame = jnp.where(
+                jnp.any(state.blame), state.blame & has_failed(status) & (status != Status.NO_ROOT), blame
+            )
         return Answer(x, cost, status, blame)

@@ -85,7 +85,8 @@ class Rescue(TrustRegion):
 
     def answer(self, problem: Residuals, state: State, status: jax.Array, tol: jax.Array) -> Answer:
         state = _best(state)
-        blame = state.record.blame if state.drifting is None else state.record.blame | state.drifting
+        blame = state.record.blame & has_failed(status)
+        blame = blame if state.drifting is None else blame | state.drifting
         return Answer(state.x, state.cost, status, blame & (status != Status.NO_ROOT), state.model)
 
 

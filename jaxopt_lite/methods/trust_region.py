@@ -126,7 +126,7 @@ class TrustRegion(Method):
         )
         state, status = self.judge(problem, state._replace(drifting=drift.parameters), candidate, progress, tol, last)
         status = jnp.where((status == Status.CONVERGED) & ~progress.undamped.is_resolved, Status.STALLED, status)
-        return state, drift.verdict(status, others_have_ended)
+        return state, drift.verdict(problem, status, others_have_ended)
 
     def is_undamped(self, state: State, tolerance: jax.Array) -> Any:
         """Whether the decrement shows what is left to gain."""
