@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lite.linalg.indexing import take
 from jaxopt_lite.problems.residuals import Residuals
 
 _MOST_CUTS = 12
@@ -20,7 +19,7 @@ def shortened(problem: Residuals, x: jax.Array, trial: jax.Array) -> jax.Array:
     blocks = problem.sparsity.blocks
 
     def point(shares: jax.Array) -> jax.Array:
-        shares = take(shares.at[-1].set(1), blocks.of_columns)
+        shares = blocks.by_column(shares.at[-1].set(1))
         return jnp.where(shares == 1, trial, x + shares * (trial - x))
 
     def cut(carry: Any) -> Any:

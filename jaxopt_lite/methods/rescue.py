@@ -81,7 +81,7 @@ class Rescue(TrustRegion):
         status = jnp.where(is_short & is_plain & progress.is_settled, Status.CONVERGED, Status.RUNNING)
         status = jnp.where(is_finite(model), status, Status.NONFINITE)
         in_doubt = ~state.is_start & (is_stalled | (is_short & ~is_plain))
-        return _start_over(problem, *_examine(problem, state, undamped, status, in_doubt, tol), tol, last)
+        return _start_over(problem, *_examine(problem, state, status, in_doubt, tol, undamped), tol, last)
 
     def answer(self, problem: Residuals, state: State, status: jax.Array, tol: jax.Array) -> Answer:
         state = _best(state)
@@ -91,7 +91,7 @@ class Rescue(TrustRegion):
 
 
 def _examine(
-    problem: Residuals, state: State, undamped: Any, status: Any, in_doubt: jax.Array, tol: Any
+    problem: Residuals, state: State, status: Any, in_doubt: jax.Array, tol: Any, undamped: Any
 ) -> tuple[State, jax.Array]:
     """Have the point examined if it is in doubt, and now and then if the solve crawls. Go on from any lower one."""
     is_due = (status == Status.RUNNING) & (tol > 0) & (in_doubt | (state.steps % _SURVEY == 0))

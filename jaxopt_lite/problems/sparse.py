@@ -95,6 +95,9 @@ class Blocks(NamedTuple):
         np.minimum.at(of_rows, colours.rows, of_columns[colours.columns])
         return cls(count, of_rows, of_columns)
 
+    def by_column(self, values: jax.Array) -> jax.Array:
+        return take(values, self.of_columns)
+
     def costs(self, problem: Residuals, x: jax.Array) -> jax.Array:
         return sum_at(self.none + 1, self.of_rows, ravel_pytree(_quicker(problem).costs(x))[0])
 
