@@ -11,6 +11,9 @@ from jaxopt_lite import plot
 from jaxopt_lite.batch import batch, shard
 from jaxopt_lite.fitting.curve_fit import curve_fit
 from jaxopt_lite.fitting.fit import Fit
+from jaxopt_lite.fitting.global_fit import GlobalFit
+from jaxopt_lite.fitting.grouped_fit import GroupedFit
+from jaxopt_lite.fitting.judging import Comparison, compare
 from jaxopt_lite.fitting.regression import Regression, linear_regression
 from jaxopt_lite.fitting.uncertainty import uncertainty
 from jaxopt_lite.inputs.bounds import Bounds
@@ -24,10 +27,13 @@ __all__ = [
     "BFGS",
     "LBFGS",
     "Bounds",
+    "Comparison",
     "ConvergenceWarning",
     "Fit",
     "GaussNewton",
+    "GlobalFit",
     "GradientDescent",
+    "GroupedFit",
     "History",
     "LevenbergMarquardt",
     "Newton",
@@ -35,6 +41,7 @@ __all__ = [
     "Result",
     "Status",
     "batch",
+    "compare",
     "curve_fit",
     "least_squares",
     "linear_regression",

@@ -27,6 +27,7 @@ class Status(enum.IntEnum):
     STOPPED = 10
     SKIPPED = 11
     RUNNING = 12
+    INFEASIBLE = 13
 
     @property
     def message(self) -> str:
@@ -68,6 +69,7 @@ _MESSAGES = {
     Status.STOPPED: "Stopped by the callback before converging.",
     Status.SKIPPED: "Left out by `where`.",
     Status.RUNNING: "Still running.",
+    Status.INFEASIBLE: "A tied parameter ends outside its bounds. Bound the parameters that it follows instead.",
 }
 
 

@@ -10,9 +10,10 @@ from jax import lax
 
 from jaxopt_lite.compiler.control_flow import STATIC, when
 from jaxopt_lite.compiler.cpu import isolated
+from jaxopt_lite.compiler.program import Program
 from jaxopt_lite.fitting.covariance import least_squares_errors
 from jaxopt_lite.fitting.model import expand
-from jaxopt_lite.fitting.observations import Observations
+from jaxopt_lite.fitting.observations import Fitted, Observations
 from jaxopt_lite.fitting.search import note, search
 from jaxopt_lite.fitting.statistics import Statistics
 from jaxopt_lite.problems.losses import Penalty
@@ -34,6 +35,13 @@ class Curve(Residuals):
 
     is_matrix_free = False  # the covariance is dense in any case
     has_covariance = True
+
+    @classmethod
+    def of(cls, function: Program, start: Any, values: Any, free: tuple[int, ...], data: Fitted, noise: Any) -> Self:
+        poisson = noise.kind == "poisson"
+        return cls(
+            function, start, data.box, data.jac, data.loss, data.observations, values, free, poisson, noise.is_known
+        )
 
     @property
     def size(self) -> int:
@@ -83,7 +91,10 @@ class Curve(Residuals):
         errors = least_squares_errors(problem, x, model, count, self.known_scale, model is None)
         if self.poisson:
             errors = errors._replace(rss=errors.rss - excess)
-        cov, statistics = Statistics.of(errors, tss, count, failed)
+        return self.in_full(x, *Statistics.of(errors, tss, count, failed))
+
+    def in_full(self, x: jax.Array, cov: jax.Array, statistics: Statistics) -> tuple[Any, jax.Array, Statistics, Any]:
+        """With the fixed parameters."""
         if self.values is None:
             return None, cov, statistics, self.box.met(x) if self.box.bounded else None
         zeros = jnp.zeros_like(self.values)

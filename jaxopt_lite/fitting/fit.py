@@ -1,7 +1,6 @@
 """What a fit returns."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, cast
@@ -10,21 +9,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_lite.batch import batch
 from jaxopt_lite.compiler.control_flow import STATIC
 from jaxopt_lite.compiler.interpreter import interpreted
 from jaxopt_lite.compiler.program import Program
 from jaxopt_lite.compiler.settings import standard_methods
-from jaxopt_lite.compiler.tracing import stage
+from jaxopt_lite.compiler.tracing import is_eager, stage
 from jaxopt_lite.display.extras import import_extra
 from jaxopt_lite.display.report import doubts, report
 from jaxopt_lite.display.table import Summary, join
-from jaxopt_lite.fitting.model import Model, expand
+from jaxopt_lite.fitting.calibration import invert
+from jaxopt_lite.fitting.intervals import intervals
+from jaxopt_lite.fitting.judging import likelihood_constants, log_likelihood
+from jaxopt_lite.fitting.model import Model, by_names, expand
 from jaxopt_lite.fitting.nonlinearity import Evidence
 from jaxopt_lite.fitting.observations import Data
+from jaxopt_lite.fitting.refit import solved_problem
 from jaxopt_lite.fitting.statistics import Statistics, from_scipy, t_quantile, tail
 from jaxopt_lite.inputs.arrays import as_floats
 from jaxopt_lite.inputs.labels import require_aligned
+from jaxopt_lite.problems.box import Box
 from jaxopt_lite.problems.derivatives import jacobian_of
+from jaxopt_lite.problems.objective import Objective
 from jaxopt_lite.result import History, is_readable
 from jaxopt_lite.status import Count, OnDemand, Outcome, Status
 
@@ -80,14 +86,24 @@ class Fit(Outcome):
     _: KW_ONLY
     _blame: Any = OnDemand(None)
     _search: Any = OnDemand(None)  # as `search.note` gives it
-    _data = cast(Any, None)  # predictors and `Observations`. No field, since a batch's results must stay small
+    _data = cast(Any, None)  # `Fitted`. No field, since a batch's results must stay small
+    _whole = cast(Any, None)  # the `GlobalFit` that this is a group of, and its place there
+    groups = cast(Any, None)  # as in `GroupedFit`
 
     @property
     def data(self) -> Data:
         """What was fitted, as `(x, y, sigma)`. A fit that has been through a JAX transformation no longer has it."""
         if self._data is None:
             raise ValueError("This fit holds no data: it comes from uncertainty, a batch, or a JAX transformation.")
-        return self._data[1].beside(self._data[0])
+        return self._data.observations.beside(self._data.x)
+
+    @property
+    def residuals(self) -> jax.Array:
+        """`ydata` less the model, unweighted, with NaN where a point was dropped."""
+        if self._data is None:
+            raise ValueError("This fit holds no data. In a batch, let the function return fit.residuals.")
+        y, *_, keep = self._data.observations
+        return _residuals(y, self._fitted_values(), keep)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -121,17 +137,24 @@ class Fit(Outcome):
     @property
     def fixed(self) -> jax.Array:
         """For each parameter, whether it was held, by `fixed` or by equal bounds."""
-        return self._count_bounds() == 2
+        return (self._count_bounds() == 2) & ~self.tied
+
+    @property
+    def tied(self) -> jax.Array:
+        """For each parameter, whether it follows from others."""
+        return jax.device_put(
+            np.broadcast_to(np.isin(range(len(self.names)), getattr(self._model, "tied", ())), self.params.shape)
+        )
 
     @property
     def at_bound(self) -> jax.Array:
-        """For each parameter, whether it ended on a bound. Its error is computed as if the bound were not there."""
+        """For each parameter, whether it ended on a bound. `conf_int` allows for that, and `stderr` cannot."""
         return self._count_bounds() == 1
 
     @property
     def rss(self) -> jax.Array:
         """The weighted sum of squared residuals, which is χ² for true `sigma`. For counts, the deviance."""
-        return self._statistics.rss
+        return self._misfit * np.nan if self._noise.kind == "likelihood" else self._misfit
 
     @property
     def nobs(self) -> jax.Array:
@@ -146,7 +169,33 @@ class Fit(Outcome):
     @property
     def r2(self) -> jax.Array:
         """R²: the share of a constant's `rss` that the model removes. It is NaN if the data is constant."""
-        return jnp.where(self._statistics.tss > 0, 1 - self.rss / self._statistics.tss, jnp.nan)
+        return jnp.where(self._tss > 0, 1 - self.rss / self._tss, jnp.nan)
+
+    @property
+    def log_likelihood(self) -> jax.Array:
+        """At the solution, with all its constants. It is NaN for a failure or a robust loss, as the next three are."""
+        constants, noise = 0.0, self._noise
+        if noise.is_weighted or noise.kind == "poisson":
+            if self._data is None:
+                raise ValueError("This needs the weights or the counts. In a batch, let the function return it.")
+            constants = self._total(likelihood_constants(self._data.observations, noise.kind == "poisson"))
+        return jnp.where(self.success, log_likelihood(noise, self._misfit, self.nobs, constants), jnp.nan)
+
+    @property
+    def aic(self) -> jax.Array:
+        """Akaike's criterion, 2k − 2·`log_likelihood`, for k determined parameters. The lower the better."""
+        return 2 * self._count_determined - 2 * self.log_likelihood
+
+    @property
+    def aicc(self) -> jax.Array:
+        """`aic`, corrected for few observations."""
+        k = self._count_determined
+        return self.aic + 2 * k * (k + 1) / jnp.maximum(self._sample_size - k - 1, 0)
+
+    @property
+    def bic(self) -> jax.Array:
+        """The Bayesian criterion, k·ln(`nobs`) − 2·`log_likelihood`."""
+        return self._count_determined * jnp.log(self._sample_size) - 2 * self.log_likelihood
 
     @property
     def tvalues(self) -> jax.Array:
@@ -168,13 +217,22 @@ class Fit(Outcome):
             messages[fits] += f" {note}"
         return messages[()]
 
-    def conf_int(self, level: float = 0.95) -> jax.Array:
-        """A confidence interval for each parameter, one to a row.
+    def conf_int(
+        self, level: float = 0.95, method: str = "auto", *, of: Any = None, samples: int = 2000, seed: int = 0
+    ) -> jax.Array:
+        """A confidence interval for each parameter, one to a row. A side that never closes is infinite.
 
-        It uses Student's t, or the normal distribution where the size of the noise is known.
+        Args:
+            level: The probability that it holds the truth.
+            method: `"wald"` for a multiple of the standard error, `"profile"` for the profile likelihood, or
+                `"bootstrap"`. `"auto"` is the first, but for a profile near a bound or where counts are few.
+            of: A function of the parameters, as for `derived`, to get the intervals of its values instead.
+            samples: How many fits a bootstrap makes.
+            seed: Of its random numbers.
         """
-        margin = self._quantile(level)[..., None] * self.stderr
-        return jnp.stack([self.params - margin, self.params + margin], axis=-1)
+        if self._whole is not None:
+            return self._whole[0].conf_int(level, method, of=of, samples=samples, seed=seed)[self._whole[1]]
+        return intervals(self, None if of is None else self._of_all(of), level, method, samples, seed)
 
     def predict(self, x: Any, interval: str | None = None, level: float = 0.95, sigma: Any = None) -> Any:
         """The model, as it was fitted, at `x` or, with an `interval`, the tuple `(value, lower, upper)`.
@@ -204,45 +262,52 @@ class Fit(Outcome):
         noise = self._statistics.noise_at(level, self._t_dof) if interval == "prediction" else None
         return _band(value, stderr, self._quantile(level), noise, sigma)
 
+    def inverse(
+        self, y: Any, level: float = 0.95, *, interval: str = "prediction", sigma: Any = None, bracket: Any = None
+    ) -> Band:
+        """The x at which the curve takes each value of `y`, as `(value, lower, upper)`. It is NaN if there is none.
+
+        Args:
+            y: A number or an array.
+            level: The probability that the interval holds the true x. A side that never closes is infinite.
+            interval: `"prediction"` if `y` is a new measurement, or `"confidence"` if it is exact.
+            sigma: One number, as for `predict`. For the mean of m measurements, divide it, or 1, by √m.
+            bracket: The range of x in which to look first, in place of that of the data.
+        """
+        if self.params.ndim > 1 or not is_readable(self):
+            raise ValueError("inverse takes one fit, outside any JAX transformation. For a group, use fit.loc[label].")
+        labels = getattr(self._model, "labels", None)
+
+        def band(x: np.ndarray) -> np.ndarray:
+            return np.array(self.predict(dict.fromkeys(labels, x) if labels else x, interval, level, sigma))
+
+        if interval is None or len(labels or "x") > 1:
+            raise ValueError('inverse needs a curve of one predictor, and an interval of "prediction" or "confidence".')
+        return Band(*map(jax.device_put, invert(band, self._data and self._data.x, y, bracket)))
+
     def derived(self, fn: Callable[..., Any]) -> Estimate:
         """A function of the parameters, with its standard error to first order: `(value, stderr)`.
 
         `fn` takes the parameters that it names, as in `lambda tau: 1 / tau`; or each parameter in order; or one
         argument, which is `params` or, after `uncertainty`, the solution's pytree.
         """
-        names = self.names
-        given = inspect.signature(fn).parameters.values()
-        wanted = [p.name for p in given if p.name in names or (p.default is p.empty and p.kind != p.VAR_KEYWORD)]
-        if str(getattr(fn, "__module__", None)).startswith("jax."):  # such as jnp.sum(a), whose names are not ours
-            return self._propagate(fn)
-        if all(name in names for name in wanted):
-            return self._propagate(lambda params: fn(**{name: params[names.index(name)] for name in wanted}))
-        misspelt = any(w.casefold() == name.casefold() and w != name for w in wanted for name in names)
-        if len(wanted) == 1 and not misspelt and not any(p.kind == p.VAR_POSITIONAL for p in given):
-            return self._propagate(lambda params: fn(self._model.unravel(params)))
-        misplaced = any(w in names and w != name for w, name in zip(wanted, names, strict=False))
-        if len(wanted) not in (1, len(names)) or misplaced or misspelt:
-            raise ValueError(f"fn takes {join(wanted)}, but the parameters are {join(list(names))}. Use those names.")
-        return self._propagate(lambda params: fn(*params))
+        return self._propagate(self._of_all(fn), read=self._read)
 
-    def summary(self, level: float = 0.95) -> Summary:
+    def summary(self, level: float = 0.95, method: str = "auto") -> Summary:
         """A table of the parameters, with notes on anything that needs care. It is text, and HTML in a notebook."""
-        return report(self, level)
+        return report(self, level, method)
 
-    def to_frame(self, level: float = 0.95) -> Any:
+    def to_frame(self, level: float = 0.95, method: str = "auto") -> Any:
         """A pandas DataFrame with a row for each parameter, of each fit in a batch."""
         pd = import_extra("pandas", "to_frame")
-        index = pd.Index(self.names, name="parameter")
-        if self.status.ndim:
-            index = pd.MultiIndex.from_product([*map(range, self.status.shape), index])
-        columns = {name: np.ravel(column) for name, column in self.columns(level).items()}
-        return pd.DataFrame(columns, index=index)
+        columns = {name: np.ravel(column) for name, column in self.columns(level, method).items()}
+        return pd.DataFrame(columns, index=self._index(pd))
 
-    def columns(self, level: float = 0.95) -> dict[str, np.ndarray]:
+    def columns(self, level: float = 0.95, method: str = "auto") -> dict[str, np.ndarray]:
         """The columns of `to_frame`, each shaped like `params`."""
-        lower, upper = np.moveaxis(np.asarray(self.conf_int(level)), -1, 0)
+        lower, upper = np.moveaxis(np.asarray(self.conf_int(level, method)), -1, 0)
         numbers = {"value": self.params, "stderr": self.stderr, "t": self.tvalues, "p": self.pvalues}
-        flags = {"fixed": self.fixed, "at_bound": self.at_bound, "identifiable": self.identifiable}
+        flags = {"fixed": self.fixed, "tied": self.tied, "at_bound": self.at_bound, "identifiable": self.identifiable}
         flags["barely_determined"] = self.barely_determined  # type: ignore[assignment]
         success = np.broadcast_to(np.asarray(self.success)[..., None], self.params.shape)
         columns = numbers | {"lower": lower, "upper": upper} | flags | {"success": success}
@@ -258,9 +323,9 @@ class Fit(Outcome):
     def __getitem__(self, name: str | int | slice) -> Any:
         if isinstance(name, int | slice):  # as in SciPy's `curve_fit(...)[0]`
             return tuple(self)[name]
-        if name not in self.names:
+        if name not in (places := self._model.places):
             raise KeyError(f"{name!r} is not a parameter. They are {join(list(self.names))}.")
-        return self.params[..., self.names.index(name)]
+        return self.params[..., places[name] if places[name].ndim else int(places[name])]
 
     def __iter__(self) -> Iterator[jax.Array]:
         status = self.__dict__["status"]  # which spares a `Count` its trip to the device
@@ -290,6 +355,75 @@ class Fit(Outcome):
         return np.array(self._model.free)
 
     @property
+    def _free_names(self) -> list[str]:
+        return [self.names[i] for i in self._free]
+
+    @property
+    def _count_free(self) -> int:
+        return len(self._model.free)
+
+    @property
+    def _count_determined(self) -> jax.Array:
+        if self._whole is not None:
+            raise ValueError("One group of a global fit has no count of parameters of its own. Judge the whole fit.")
+        if self._noise.kind != "likelihood":
+            return self.nobs - self.dof
+        return self._statistics.rank - jnp.sum(self.fixed, axis=-1)
+
+    @property
+    def _sample_size(self) -> jax.Array:
+        return jnp.where(self.nobs > 0, self.nobs, jnp.nan)  # a likelihood does not show it
+
+    @property
+    def _misfit(self) -> jax.Array:
+        """`rss`, or twice a negative log-likelihood."""
+        return self._statistics.rss
+
+    @property
+    def _tss(self) -> jax.Array:
+        return self._statistics.tss
+
+    @property
+    def _response(self) -> Any:
+        return self._evidence.response if isinstance(self._evidence, Evidence) else None
+
+    @property
+    def _box(self) -> Box:
+        """Of the free parameters, as far as this fit knows it."""
+        return getattr(self._data or self._response, "box", Box())
+
+    @property
+    def _can_refit(self) -> bool:
+        return self._data is not None or self._response is not None
+
+    def _solved(self, of: Any) -> tuple[Objective, Program]:
+        """The problem of one fit, and as a function of its parameters the flat values of `of`, or of all."""
+        quantities = self._trace(of or self._model.complete, read=self._read)
+        return solved_problem(self), of_free(quantities, self.params, self._free, self._read)
+
+    def _map(self, function: Callable[..., Any], *arrays: Any, where: Any, is_serial: bool = False) -> Any:
+        """`function(fit, *rows)` for each fit of a batch. Outside `where`, the results may be anything."""
+        if self.status.ndim and is_eager():
+            return batch(function, self, *arrays, ndim=self.status.ndim, where=where)
+        return for_each(self.status.ndim, function, self, *arrays)
+
+    def _total(self, values: Any) -> Any:
+        """Over the observations of each fit."""
+        return values.sum()
+
+    def _fitted_values(self) -> jax.Array:
+        return _evaluate(self._trace(self._model, self._data.x, read=self._read), self.params, self._read)
+
+    def _index(self, pd: Any) -> Any:
+        index = pd.Index(self.names, name="parameter")
+        return pd.MultiIndex.from_product([*map(range, self.status.shape), index]) if self.status.ndim else index
+
+    def _of_all(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """A user's function, as one of all the parameters and of what the model has read."""
+        model, function = self._model, by_names(fn, self._model)
+        return lambda params, *read: function(model.complete(params, *read))
+
+    @property
     def _t_dof(self) -> jax.Array:
         return self._statistics.t_dof(self._noise.is_known)
 
@@ -301,8 +435,8 @@ class Fit(Outcome):
 
     def _trace(self, function: Callable[..., Any], *args: Any, read: Sequence[Any] = ()) -> Program:
         """`function(params, *args, *read)`, for one fit of a batch."""
-        axes = self.params.ndim - 1
-        params, read = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[axes:], a.dtype), (self.params, list(read)))
+        params = jax.ShapeDtypeStruct(self.params.shape[-1:], self.params.dtype)
+        read = [jax.ShapeDtypeStruct(a.shape[self.params.ndim - 1 :], a.dtype) for a in read]
         return stage(_call, (params, read), function, *args)
 
     def _propagate(self, function: Callable[..., Any], *args: Any, read: Sequence[Any] = ()) -> Estimate:
@@ -316,6 +450,21 @@ def _call(varied: tuple[jax.Array, list[Any]], function: Callable[..., Any], *ar
 def for_each(axes: int, function: Callable[..., Any], *inputs: Any) -> Any:
     """Over the fits of a batch with this many axes."""
     return for_each(axes - 1, jax.vmap(function), *inputs) if axes else function(*inputs)
+
+
+@interpreted
+def _residuals(y: jax.Array, fitted: jax.Array, keep: Any) -> jax.Array:
+    return y - fitted if keep is None else jnp.where(keep, y - fitted, jnp.nan)
+
+
+def of_free(quantities: Program, params: jax.Array, free: Any, read: Any) -> Program:
+    """A program that `Fit._trace` has made, as a flat function of the free parameters."""
+    like = jax.ShapeDtypeStruct(free.shape, params.dtype)
+    return stage(_call_free, like, quantities, params, free, list(read))
+
+
+def _call_free(x: jax.Array, quantities: Program, params: jax.Array, free: Any, read: Any) -> jax.Array:
+    return jnp.ravel(quantities(expand(x, free, params), read))
 
 
 _stderr = jax.jit(lambda cov: jnp.sqrt(jnp.diagonal(cov, axis1=-2, axis2=-1)))

@@ -1,8 +1,10 @@
 """What is fitted: a function, the names of its parameters, and which of those are free."""
 
+import functools
 import hashlib
+import inspect
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +16,8 @@ from jaxopt_lite.compiler.interpreter import interpreted
 from jaxopt_lite.compiler.program import Program, Structure
 from jaxopt_lite.compiler.settings import cache
 from jaxopt_lite.compiler.tracing import stage
+from jaxopt_lite.display.table import join
+from jaxopt_lite.fitting.layout import Shapes, arranged, places_of
 from jaxopt_lite.fitting.parameters import Parameters
 from jaxopt_lite.fitting.signature import call_model, map_predictors
 from jaxopt_lite.fitting.snapshot import Snapshot, frozen, same_values
@@ -35,6 +39,15 @@ class Model:
     names: tuple[str, ...]
     free: tuple[int, ...]  # the places of those that are not fixed
 
+    @functools.cached_property
+    def places(self) -> dict[str, np.ndarray]:
+        """Where each parameter lies, and each whole array of them."""
+        return places_of(getattr(self, "shapes", ()) or tuple((name, ()) for name in self.names))
+
+    def complete(self, params: jax.Array, *tracers: Any) -> jax.Array:
+        """With the tied parameters worked out from the others."""
+        return params
+
     def convert(self, x: Any) -> Any:
         """Predictors as users pass them, in the form that a call takes."""
         raise ValueError("This fit has no model to predict with. Use fit.derived(fn) for a function of x.")
@@ -48,6 +61,30 @@ class Model:
         return params
 
 
+def by_names(fn: Callable[..., Any], model: Model) -> Callable[[jax.Array], Any]:
+    """A function of some parameters, as `Fit.derived` takes it, as one of the vector of all."""
+    if not callable(fn):
+        raise TypeError(f"{fn!r} is no function. Give one of the parameters, such as lambda tau: 1 / tau.")
+    places, names = model.places, [name for name, _ in getattr(model, "shapes", ())] or model.names
+    given = inspect.signature(fn).parameters.values()
+    wanted = [p.name for p in given if p.name in names or (p.default is p.empty and p.kind != p.VAR_KEYWORD)]
+    if str(getattr(fn, "__module__", None)).startswith("jax."):  # such as jnp.sum(a), whose names are not ours
+        return fn
+
+    def argument(params: jax.Array, name: str) -> jax.Array:
+        return params[places[name] if places[name].ndim else int(places[name])]
+
+    if all(name in names for name in wanted):
+        return lambda params: fn(**{name: argument(params, name) for name in wanted})
+    misspelt = any(w.casefold() == name.casefold() and w != name for w in wanted for name in names)
+    if len(wanted) == 1 and not misspelt and not any(p.kind == p.VAR_POSITIONAL for p in given):
+        return lambda params: fn(model.unravel(params))
+    misplaced = any(w in names and w != name for w, name in zip(wanted, names, strict=False))
+    if len(wanted) not in (1, len(names)) or misplaced or misspelt:
+        raise ValueError(f"fn takes {join(wanted)}, but the parameters are {join(list(names))}. Use those names.")
+    return lambda params: fn(*(argument(params, name) for name in names))
+
+
 @dataclass(frozen=True)
 class CurveModel(Model):
     """With a snapshot of the function. That may not be whole, so each call checks it against the fitted trace."""
@@ -55,13 +92,15 @@ class CurveModel(Model):
     f: Snapshot
     labels: tuple[Hashable, ...] | None  # of the columns that it reads
     trace: "_Trace | None" = field(compare=False)  # None if the function read traced values
+    shapes: Shapes = ()
+    tied: tuple[int, ...] = ()
 
     @classmethod
     def traced(
-        cls, f: Callable[..., Any], parameters: Parameters, labels: Any, xdata: Any, has_gaps: bool
+        cls, f: Any, parameters: Parameters, labels: Any, xdata: Any, has_gaps: bool
     ) -> tuple["CurveModel", Program]:
         """The model, and its values at `xdata` as a function of the free parameters."""
-        names, free, start, _, values, _ = parameters
+        names, free, start, _, values, _, shapes, ties, _ = parameters
         inputs = xdata, (values, free, has_gaps) if values is not None or has_gaps else None
         program = stage(call_model, start, f, *inputs)
         # `stage` hands out the same constants for as long as it can prove that nothing has changed.
@@ -73,8 +112,9 @@ class CurveModel(Model):
             # The function was given the data itself only if it could not be traced by it.
             kept = jax.tree.map(_shape_of, inputs) if program.data else Snapshot(inputs, 2**62)
             trace = _Trace(_shape_of(start), kept, program.structure, list(map(frozen, program.constants)))
+        tied = tuple(sorted({int(i) for name, *_ in ties for i in places_of(shapes)[name].flat}))
         # The trace holds the parts of arrays that the function uses, so a far larger array is mostly unused.
-        model = cls(names, free, Snapshot(f, 2**16 + 4 * size), labels, trace)
+        model = cls(names, free, Snapshot(f, 2**16 + 4 * size), labels, trace, shapes, tied)
         if trace and size <= 2**16 and all(isinstance(constant, jax.Array) for constant in program.constants):
             known[:] = program.constants, model
         return model, program
@@ -83,7 +123,13 @@ class CurveModel(Model):
         require_aligned(x=x)
         return map_predictors(as_floats, x, self.labels)
 
-    def __call__(self, params: jax.Array, x: Any, *tracers: Any) -> jax.Array:
+    def complete(self, params: jax.Array, *tracers: Any) -> jax.Array:
+        if not self.tied:
+            return params
+        return jnp.concatenate(list(map(jnp.ravel, arranged(list(params), *self.function(tracers)[1:]))))
+
+    def function(self, tracers: Sequence[Any] = ()) -> Any:
+        """As it was fitted, in the form that `call_model` takes."""
         f = self.f.restored(tracers)
         if self.trace is not None and not tracers and not self.trace.matches(f):
             raise RuntimeError(
@@ -91,7 +137,10 @@ class CurveModel(Model):
                 "cannot keep, such as a DataFrame, a random generator or part of a huge array. Restore that, or let "
                 "the model read a copy of it, and fit again."
             )
-        values = call_model(params, f, x, None)
+        return f
+
+    def __call__(self, params: jax.Array, x: Any, *tracers: Any) -> jax.Array:
+        values = call_model(params, self.function(tracers), x, None)
         is_constant = values.ndim == 0 and isinstance(x, np.ndarray | jax.Array) and x.ndim == 1
         return jnp.broadcast_to(values, x.shape) if is_constant else values
 

@@ -129,6 +129,18 @@ class Evidence:
     def __init__(self, *fields: Any) -> None:
         self._fields = fields  # taken apart only on demand, since a small fit has no microsecond to spare
 
+    @classmethod
+    def of(cls, curve: Any, noise: Any) -> "Evidence":
+        return cls(curve.function, None, curve.box, curve.jac, curve.observations[1:], noise.kind)
+
+    @property
+    def response(self) -> Any:
+        """None if it was too large to keep. After `vmap`, what was traced has the batch's axes first."""
+        if self._fields:
+            return Response(*self._fields)
+        traced, shared = self._parts
+        return shared.response and _merged(shared.response, shared.traced, traced)
+
     @functools.cached_property
     def _parts(self) -> tuple[list[Any], _Shared]:
         leaves, tree = jax.tree.flatten(Response(*self._fields))
@@ -173,10 +185,14 @@ class Evidence:
         return found.reshape(x.shape)
 
 
+def _merged(shared: Response, places: tuple[int, ...], traced: list[Any]) -> Response:
+    (leaves, tree), own = jax.tree.flatten(shared), dict(zip(places, traced, strict=True))
+    return jax.tree.unflatten(tree, [own.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+
 @functools.cache
 def _each(test: Any, places: tuple[int, ...]) -> Callable[..., jax.Array]:
     def one(shared: Response, traced: list[Any], *solution: jax.Array) -> jax.Array:
-        (leaves, tree), own = jax.tree.flatten(shared), dict(zip(places, traced, strict=True))
-        return test(jax.tree.unflatten(tree, [own.get(i, leaf) for i, leaf in enumerate(leaves)]), *solution)
+        return test(_merged(shared, places, traced), *solution)
 
     return interpreted(jax.vmap(one, (None, 0, 0, 0, 0)))

@@ -14,7 +14,8 @@ from jaxopt_lite.inputs.arrays import is_traced
 from jaxopt_lite.inputs.faults import require_none
 from jaxopt_lite.inputs.labels import require_symmetric_labels
 from jaxopt_lite.linalg.dense import inner, nonzero
-from jaxopt_lite.problems.losses import Penalty
+from jaxopt_lite.problems.box import Box
+from jaxopt_lite.problems.losses import Loss, Penalty
 
 
 class Data(NamedTuple):
@@ -91,6 +92,18 @@ class Observations(NamedTuple):
 
     def _wall(self, dtype: Any) -> float:
         return float(jnp.finfo(dtype).eps) ** 0.5
+
+
+class Fitted(NamedTuple):
+    """The data of a fit, and what else it takes to set the problem up again."""
+
+    x: Any
+    observations: Observations
+    sigma_x: Any = None
+    has_gaps: bool = False  # in `x`
+    box: Box = Box()
+    loss: Loss | None = None
+    jac: str = "auto"
 
 
 def observe(ydata: Any, sigma: Any, x_gaps: list[Any], omit: bool, poisson: bool) -> Observations:

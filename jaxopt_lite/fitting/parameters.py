@@ -1,40 +1,53 @@
 """A model's parameters, by position or by name: their starts, their bounds, and which are fixed."""
 
+import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lite.display.table import join
-from jaxopt_lite.fitting.signature import default_values, parameter_names
+from jaxopt_lite.fitting.layout import Shapes, Tie, as_ties, by_element, element_names
+from jaxopt_lite.fitting.signature import default_values, has_unnamed, parameter_names
 from jaxopt_lite.inputs.arrays import as_floats, is_traced
 from jaxopt_lite.inputs.bounds import Bounds, as_box, require_inside
 from jaxopt_lite.inputs.labels import as_pandas, has_columns, named_columns, require_same_order
 from jaxopt_lite.inputs.pytrees import as_start
 from jaxopt_lite.problems.box import Box
+from jaxopt_lite.status import Outcome
+
+_AT_START = object()
 
 
 class Parameters(NamedTuple):
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # with one for each element of an array
     free: tuple[int, ...]
     start: Any  # of the free ones
     box: Box  # likewise
     values: Any  # of all, if some are fixed; otherwise None
     sought: tuple[int, ...] = ()  # the places, among the free ones, of those that were given no start
+    shapes: Shapes = ()  # empty if there is no array and no tie
+    ties: tuple[Tie, ...] = ()
+    limits: Box = Box()  # of all, if some are tied
 
 
 def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Parameters:
-    guessed, given = False, {}
+    guessed, given, shapes = False, {}, cast(Shapes, ())
     if type(p0) is not np.ndarray:
         if hasattr(p0, "_fields") and set(p0._fields) == set(names := parameter_names(f, len(p0))):
             p0 = [getattr(p0, name) for name in names]
-        p0 = _labels_as_keys(p0, ())
+        p0 = _from_fit(p0, f) if isinstance(p0, Outcome) else _labels_as_keys(p0, ())
         guessed = p0 is None or isinstance(p0, Mapping)
-    if guessed:
-        names = parameter_names(f, None)
-        given = default_values(f) | _by_name(p0 or {}, "p0", names)
+    if guessed or _holds_arrays(p0, f):
+        names = parameter_names(f, None if guessed else len(p0))
+        given = default_values(f) | dict(p0 or {}) if guessed else dict(zip(names, p0, strict=True))
+        known = given | {k: v for k, v in fixed.items() if np.ndim(v)} if isinstance(fixed, Mapping) else given
+        if any(np.ndim(known.get(name)) for name in names):
+            shapes = tuple((name, _shape(known.get(name, 1), name)) for name in names)
+            names, given = element_names(shapes), by_element(given, shapes, "p0")
+        _by_name(by_element(p0, shapes, "p0") if guessed and p0 else {}, "p0", names)
         start = _vector([given.get(name, 1) for name in names], "p0")
     else:
         start = as_floats(p0, "p0").ravel()
@@ -42,9 +55,9 @@ def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Pa
     start, everything = as_start(start, "p0"), tuple(range(len(names)))
     sought = tuple(i for i in everything if names[i] not in given) if guessed else ()
     if bounds is None and fixed is None:
-        return Parameters(names, everything, start, Box(), None, sought)
+        return Parameters(names, everything, start, Box(), None, sought, shapes)
 
-    bounds = _as_sides(bounds, names)
+    bounds = _as_sides(bounds, names, shapes)
     if hasattr(p0, "iloc"):
         require_same_order(p0=p0, bounds=bounds)
     box = as_box(bounds, start, pairs=False)
@@ -56,7 +69,9 @@ def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Pa
             ],
             "p0",
         ).astype(start.dtype)
-    held = _held(_labels_as_keys(fixed, names), names, start)
+    held, ties = _held(_labels_as_keys(fixed, names), names, shapes, start)
+    if ties and not shapes:
+        shapes = tuple((name, ()) for name in names)
     if box.bounded and not is_traced(box):
         held = {names[i]: box.lower[i] for i in everything if box.lower[i] == box.upper[i]} | held
     if held:
@@ -65,12 +80,41 @@ def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Pa
         )
     require_inside(box, start, "p0 or fixed" if held else "p0")
     if not held:
-        return Parameters(names, everything, start, box, None, sought)
+        return Parameters(names, everything, start, box, None, sought, shapes)
     free = np.array([i for i in everything if names[i] not in held], int)
     if not free.size:
         raise ValueError("Every parameter is fixed, so there is nothing to fit. Free at least one.")
     sought = tuple(k for k, i in enumerate(free) if i in sought)
-    return Parameters(names, tuple(free.tolist()), start[free], jax.tree.map(lambda a: a[free], box), start, sought)
+    own = tuple(free.tolist()), start[free], jax.tree.map(lambda a: a[free], box)
+    return Parameters(names, *own, start, sought, shapes, as_ties(ties, shapes), box)
+
+
+def _from_fit(fit: Any, f: Callable[..., Any]) -> Any:
+    """The values of the parameters that an earlier fit has in common with `f`."""
+    if not hasattr(fit, "names") or fit.params.ndim > 1:
+        raise TypeError("p0 is not one Fit. Give the values of a Result as p0=result.x, and a group as fit.loc[label].")
+    if has_unnamed(f):
+        return fit.params
+    if not (common := [name for name in parameter_names(f, None) if name in fit._model.places]):
+        raise ValueError(f"p0 is a fit of {join(list(fit.names))}, none of which f takes. Give p0=fit.params.")
+    params = fit.params if is_traced(fit.params) else np.asarray(fit.params)
+    return {name: params[fit._model.places[name]] for name in common}
+
+
+def _holds_arrays(p0: Any, f: Callable[..., Any]) -> bool:
+    """Whether a sequence has an item for each argument, some of them arrays, and is no table of numbers to flatten."""
+    if type(p0) not in (list, tuple) or set(map(type, p0)) <= {float, int, np.float64}:
+        return False
+    shapes = [_shape(value, f"p0[{i}]") for i, value in enumerate(p0)]
+    if len(set(shapes)) > 1 or not shapes[0]:
+        return any(shapes)
+    return not has_unnamed(f) and len(p0) <= len(parameter_names(f, None)) < len(p0) * math.prod(shapes[0])
+
+
+def _shape(value: Any, name: str) -> tuple[int, ...]:
+    if 0 in (shape := as_floats(value, name).shape):
+        raise ValueError(f"{name} is an empty array. Give it at least one value.")
+    return shape
 
 
 def in_order(starts: Any, names: tuple[str, ...]) -> Any:
@@ -120,27 +164,26 @@ def _by_name(values: Mapping[str, Any], argument: str, names: tuple[str, ...]) -
 def _vector(values: list[Any], argument: str) -> Any:
     """Python numbers take the precision of any arrays among them."""
     if any(np.ndim(value) for value in values):
-        raise ValueError(f"{argument} has an array for one parameter. Each parameter of f is a single number.")
+        raise ValueError(f"{argument} has an array for a parameter whose start is one number. Give both one shape.")
     vector = as_floats(values, argument)
     single = [value.dtype == np.float32 for value in values if hasattr(value, "dtype")]
     return vector.astype(np.float32) if single and all(single) else vector
 
 
-def _as_sides(bounds: Any, names: tuple[str, ...]) -> Any:
+def _as_sides(bounds: Any, names: tuple[str, ...], shapes: Shapes) -> Any:
+    def listed(side: Any) -> Any:
+        if type(side) in (list, tuple) and len(side) == len(shapes) > 0 and len(side) != len(names):
+            side = dict(zip(dict(shapes), side, strict=True))
+        if not isinstance(side := _labels_as_keys(side, names), Mapping):
+            return side
+        return list(map(_by_name(by_element(side, shapes, "bounds"), "bounds", names).get, names))
+
     bounds = bounds if isinstance(bounds, Bounds) else _labels_as_keys(bounds, names)
-    if isinstance(bounds, tuple | list) and len(bounds) == 2:
-        return Bounds(
-            *(
-                [_by_name(side, "bounds", names).get(name) for name in names] if isinstance(side, Mapping) else side
-                for side in (_labels_as_keys(side, names) for side in bounds)
-            )
-        )
-    if not isinstance(bounds, Mapping):
-        return bounds
-    pairs = _by_name(bounds, "bounds", names)
-    if strays := [name for name, pair in pairs.items() if not hasattr(pair, "__len__") or len(pair) != 2]:
-        raise ValueError(f"bounds for {join(strays)} must be a pair (low, high), with None for no limit.")
-    return Bounds(*map(list, zip(*(pairs.get(name, (None, None)) for name in names), strict=True)))
+    if isinstance(bounds, Mapping):
+        if strays := [name for name, pair in bounds.items() if not hasattr(pair, "__len__") or len(pair) != 2]:
+            raise ValueError(f"bounds for {join(strays)} must be a pair (low, high), with None for no limit.")
+        bounds = [{name: [*pair][side] for name, pair in bounds.items()} for side in (0, 1)]
+    return Bounds(*map(listed, bounds)) if isinstance(bounds, tuple | list) and len(bounds) == 2 else bounds
 
 
 def _inside(box: Box, i: int) -> Any:
@@ -151,10 +194,10 @@ def _inside(box: Box, i: int) -> Any:
     return xp.where(has_high, xp.where(has_low, low / 2 + high / 2, high - 1), low + 1)
 
 
-def _held(fixed: Any, names: tuple[str, ...], start: Any) -> dict[str, Any]:
-    if isinstance(fixed, Mapping):
-        return _by_name(fixed, "fixed", names)
-    listed = _by_name(
-        dict.fromkeys([fixed] if isinstance(fixed, str) else () if fixed is None else fixed), "fixed", names
-    )
-    return {name: start[names.index(name)] for name in listed}
+def _held(fixed: Any, names: tuple[str, ...], shapes: Shapes, start: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The value of each parameter that is not free, which for a tied one is never read, and each tie."""
+    if not isinstance(fixed, Mapping):
+        fixed = dict.fromkeys([fixed] if isinstance(fixed, str) else () if fixed is None else fixed, _AT_START)
+    ties = {name: value for name, value in fixed.items() if callable(value)}
+    held = _by_name(by_element({**fixed} | dict.fromkeys(ties, _AT_START), shapes, "fixed"), "fixed", names)
+    return {name: start[names.index(name)] if value is _AT_START else value for name, value in held.items()}, ties

@@ -18,7 +18,7 @@ from jaxopt_lite.fitting.fit import Fit, Noise, for_each
 from jaxopt_lite.fitting.linear import Line, Local, Table, solve_linear
 from jaxopt_lite.fitting.missing import kept, numbers_with_gaps, omits
 from jaxopt_lite.fitting.model import Model
-from jaxopt_lite.fitting.observations import Observations
+from jaxopt_lite.fitting.observations import Fitted, Observations
 from jaxopt_lite.fitting.snapshot import frozen
 from jaxopt_lite.fitting.statistics import from_scipy
 from jaxopt_lite.inputs.arrays import as_array, as_floats, is_traced, remainder
@@ -125,8 +125,15 @@ class LinearModel(Model):
             raise ValueError(f"x has shape {x.shape}. Give rows of the {self.width} predictors, without the intercept.")
         return _side_by_side([x.copy()])  # JAX may read it after the caller has moved on
 
+    def function(self, tracers: Any = ()) -> Any:
+        return partial(_linear, intercept=self.intercept), (("params", (len(self.names),)),), ()
+
     def __call__(self, params: jax.Array, x: Any, *tracers: Any) -> jax.Array:
-        return matmul(jnp.asarray(x), params[self.intercept :]) + (params[0] if self.intercept else 0)
+        return _linear(x, params, self.intercept)
+
+
+def _linear(x: Any, params: jax.Array, intercept: bool) -> jax.Array:
+    return matmul(jnp.asarray(x), params[intercept:]) + (params[0] if intercept else 0)
 
 
 @standard_modes
@@ -170,7 +177,7 @@ def linear_regression(
     fit = Regression(*fields, Noise("gaussian", weights is not None), line.centred, line.local)
     keep = None if table.weights is None else table.weights > 0
     sigma = None if weights is None else (table.weights + ~cast(Any, keep)) ** -0.5
-    fit._data = table.x, Observations(table.y, sigma, None, keep)
+    fit._data = Fitted(table.x, Observations(table.y, sigma, None, keep))
     return fit
 
 

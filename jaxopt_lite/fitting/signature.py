@@ -16,6 +16,7 @@ from jaxopt_lite.compiler.platform import full_precision
 from jaxopt_lite.compiler.settings import callers_modes
 from jaxopt_lite.compiler.tracing import stage
 from jaxopt_lite.display.table import join
+from jaxopt_lite.fitting.layout import arranged
 from jaxopt_lite.inputs.arrays import as_floats
 from jaxopt_lite.inputs.labels import has_columns, named_columns
 
@@ -40,6 +41,11 @@ def parameter_names(f: Callable[..., Any], count: int | None) -> tuple[str, ...]
     if count > len(names) and rest is None:
         raise _wrong_count(count, names)
     return names[:count] + tuple(f"{rest}[{i}]" for i in range(count - len(names)))
+
+
+def has_unnamed(f: Callable[..., Any]) -> bool:
+    """Whether it takes `*args`."""
+    return _read_signature(f).rest is not None
 
 
 @functools.lru_cache(maxsize=256)
@@ -109,7 +115,7 @@ class _Columns(Mapping[Hashable, Any]):
         return len(self._labels)
 
 
-def labels_read(f: Callable[..., Any], xdata: Any, start: Any, extras: Any) -> tuple[Hashable, ...] | None:
+def labels_read(f: Any, xdata: Any, start: Any, extras: Any) -> tuple[Hashable, ...] | None:
     """The columns that the model reads, if `xdata` is a table. Text or gaps in the others must not matter."""
     if type(xdata) is np.ndarray or not has_columns(xdata):
         return None
@@ -123,9 +129,10 @@ def labels_read(f: Callable[..., Any], xdata: Any, start: Any, extras: Any) -> t
     return tuple(label for label in columns if label in read)
 
 
-def call_model(params: jax.Array, f: Callable[..., Any], xdata: Any, extras: Any) -> jax.Array:
+def call_model(params: jax.Array, f: Any, xdata: Any, extras: Any) -> jax.Array:
     """`f(xdata, *params)`, with the data at least as precise as the parameters.
 
+    Where there are arrays or ties, `f` is a tuple of the function, the `Shapes` and the ties.
     `extras` is None, or holds the values of all parameters if `params` are only the free ones, the places of those,
     and whether `xdata` has gaps.
     """
@@ -135,6 +142,8 @@ def call_model(params: jax.Array, f: Callable[..., Any], xdata: Any, extras: Any
     arguments = list(params if values is None else values)
     for place, value in zip(() if values is None else free, params, strict=False):
         arguments[place] = value
+    if type(f) is tuple:
+        f, arguments = f[0], arranged(arguments, *f[1:])
     try:
         inspect.signature(f).bind(xdata, *arguments)
     except TypeError:

@@ -151,6 +151,8 @@ def _assess(problem: Objective, chosen: Program | None, status: Any, cost: Any, 
         outcome, met = jnp.where(convex | has_failed(status), status, Status.SADDLE), problem.box.met(x)
         if chosen is not None:  # a quantity is on a bound if all that it depends on is
             met = jnp.min(jnp.where(gradients != 0, met, 2), axis=1)
+        if not isinstance(problem, Residuals):
+            found = found._replace(rss=2 * problem.cost(x).astype(x.dtype))
         return *Statistics.of(found, jnp.nan, count, has_failed(outcome)), outcome, met
 
     constant, inputs = jax.lax.stop_gradient(problem), (problem, chosen, status)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxopt_lite.display.table import join
 
 # Arguments whose columns, or further dimensions, are separate predictors and no axis of the measurements.
-_PREDICTORS = ("x", "X", "xdata")
+_PREDICTORS = ("x", "X", "xdata", "sigma_x", "by")
 
 
 class _Axis(NamedTuple):

@@ -133,10 +133,12 @@ class Jacobian:
 
     def linearization(self, problem: Residuals, x: jax.Array, before: jax.Array, is_first: Any) -> SparseGram:
         """At a point that a step has reached from `before`."""
-        penalties = None
+        penalties: Any = None
         if (loss := problem.loss) is not None:
             pairs = zip(*map(_quicker(problem).residuals, (x, before)), strict=True)
             penalties = [loss.penalty(now, jnp.where(is_first, now, now - then)) for now, then in pairs]
+        elif getattr(problem, "poisson", False):
+            penalties = list(map(problem.penalty, _quicker(problem).residuals(x)))
         parts, products = self.colours.products(problem, x, problem.is_careful and problem.mends, penalties)
         residuals, dense = ravel_pytree(parts)[0], self._dense(problem, x, penalties)
         length = norm(residuals)

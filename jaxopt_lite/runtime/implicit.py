@@ -31,7 +31,7 @@ def differentiable(problem: Problem, solution: Solution, solution_change: Callab
         status, leaves = inputs
 
         def vary(function: Callable[[Any], jax.Array]) -> jax.Array:
-            return _jvp(lambda leaves: function(rebuilt(leaves)), leaves, tangents[1])[1]
+            return jvp_of_varied(lambda leaves: function(rebuilt(leaves)), leaves, tangents[1])[1]
 
         change = solution_change(jax.tree.unflatten(tree, leaves), x, vary)
         # NaN must reach every tangent: on a kink, the change may be a zero that depends on none.
@@ -45,7 +45,7 @@ def differentiable(problem: Problem, solution: Solution, solution_change: Callab
         problem = rebuilt(leaves)
         return problem.cost(x).astype(cost_dtype), problem.describe(x, None, jnp.zeros((), bool))
 
-    x = _with_tangent(move_x, ravel_pytree(solution.x)[0], (solution.status, leaves))
+    x = with_tangent(move_x, ravel_pytree(solution.x)[0], (solution.status, leaves))
     cost, details = differentiated_as(recompute, (solution.cost, solution.details), (x, leaves))
     return solution._replace(x=problem.unravel(x), cost=cost, details=details, status=public(solution.status))
 
@@ -64,10 +64,10 @@ def _twice_differentiable(problem: Any) -> Any:
 
 def differentiated_as(function: Callable[[Any], Any], value: Any, inputs: Any) -> Any:
     """`value`, which equals `function(inputs)` but was found some other way, with that function's derivatives."""
-    return _with_tangent(lambda _, inputs, tangents: _jvp(function, inputs, tangents)[1], value, inputs)
+    return with_tangent(lambda _, inputs, tangents: jvp_of_varied(function, inputs, tangents)[1], value, inputs)
 
 
-def _with_tangent(rule: Callable[[Any, Any, Any], Any], value: Any, inputs: Any) -> Any:
+def with_tangent(rule: Callable[[Any, Any, Any], Any], value: Any, inputs: Any) -> Any:
     """`value`, whose tangent is `rule(value, inputs, their tangents)`, to every order."""
 
     @jax.custom_jvp
@@ -83,7 +83,7 @@ def _with_tangent(rule: Callable[[Any, Any, Any], Any], value: Any, inputs: Any)
     return attached(value, inputs)
 
 
-def _jvp(function: Callable[[Any], Any], inputs: Any, tangents: Any) -> Any:
+def jvp_of_varied(function: Callable[[Any], Any], inputs: Any, tangents: Any) -> Any:
     """`jax.jvp` by the inputs that vary. The derivative by another may be NaN, and zero times that is too."""
     leaves, tree = jax.tree.flatten(inputs)
     varied = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}

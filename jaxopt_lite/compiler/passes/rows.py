@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxopt_lite.compiler.cpu import isolated, sine
-from jaxopt_lite.compiler.graph import Graph, Node, lift
+from jaxopt_lite.compiler.graph import Graph, Node, lift, try_trace
 from jaxopt_lite.compiler.passes.repeats import merge_repeats
 from jaxopt_lite.compiler.platform import on_cpu
 from jaxopt_lite.compiler.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, REDUCTIONS, TRANSCENDENTAL
@@ -24,6 +25,7 @@ Shape = tuple[int, ...]
 Parts = dict[tuple[int, int], jax.Array]  # a chunk of rows, by slot and axis
 
 _SHORT = 512  # rows
+_ODD = 10007  # rows, a length that no other axis is likely to have
 
 
 class _Step(NamedTuple):
@@ -66,6 +68,43 @@ def take_rows(function: Callable[[jax.Array], jax.Array], x: jax.Array, rows: An
     graph, constants = lift(jax.make_jaxpr(function)(x))
     whole, plan = graph.walk(graph.sources([x], constants)), _plan(graph, graph.outputs, axis, len(rows))
     return _run(plan, whole, {}, lambda array, axis: jnp.take(array, rows, axis, mode="clip"))(graph.outputs[0], axis)
+
+
+def treats_rows_alike(function: Callable[[Any], Any], like: Callable[[int], Any], length: int) -> bool:
+    """Whether it is plain that each row of the result depends on that row of the data alone, and not on their number.
+
+    `like(n)` gives data of n rows, with shapes in place of the arrays that have them. `length` is one such number.
+    """
+
+    def traced(length: int) -> Any:
+        leaves, tree = jax.tree.flatten(like(length))
+        shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+        jaxpr = try_trace(lambda own: function(tree.unflatten(own.get(i, a) for i, a in enumerate(leaves))), shapes)
+        return jaxpr and lift(jaxpr, inline=("jit", *CUSTOM_DERIVATIVES))
+
+    if (long := traced(_ODD)) is None or (short := traced(length)) is None:
+        return False
+    (graph, constants), (other, others) = long, short
+    graph.prune()
+    other.prune()
+
+    def keeps_rows(node: Node) -> bool:
+        shapes, results = ([graph.shapes[slot] for slot in slots] for slots in (node.inputs, node.outputs))
+        if not any(_ODD in shape for shape in (*shapes, *results)):
+            return True
+        if any(result.count(_ODD) != 1 for result in results):
+            return False
+        found = _rule(node, shapes, results[0], results[0].index(_ODD), 1)
+        axes = [shape.index(_ODD) if _ODD in shape else None for shape in shapes]
+        return node.name in ("unstack", "split") or (found is not None and found[0] == axes)
+
+    def is_same(a: Any, b: Any) -> bool:
+        return a is b or (not isinstance(a, jax.core.Tracer) and np.array_equal(a, b, equal_nan=True))
+
+    values = [[*constants, *graph.literals.values()], [*others, *other.literals.values()]]
+    operations = [[(node.name, node.params.get("y")) for node in each.nodes] for each in (graph, other)]
+    is_alike = operations[0] == operations[1] and len(values[0]) == len(values[1]) and all(map(is_same, *values))
+    return is_alike and all(map(keeps_rows, graph.nodes))
 
 
 def _fold_table(graph: Graph, whole: dict[int, Any], slots: list[int], combine: Combine, zeros: jax.Array) -> jax.Array:

@@ -1,0 +1,203 @@
+"""Errors in the predictors: each residual is the distance from a point to the nearest place on the model.
+
+That place is found for each point by itself, so the solver sees only the parameters, and time is linear in the points.
+The minimum and the covariance are those of orthogonal distance regression (Boggs, Byrd and Schnabel, 1987).
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxopt_lite.compiler.control_flow import select
+from jaxopt_lite.compiler.interpreter import interpreted
+from jaxopt_lite.compiler.program import Program
+from jaxopt_lite.compiler.tracing import is_eager, stage
+from jaxopt_lite.fitting.missing import with_gaps
+from jaxopt_lite.fitting.observations import Fitted
+from jaxopt_lite.fitting.signature import call_model
+from jaxopt_lite.fitting.snapshot import frozen
+from jaxopt_lite.inputs.faults import require_none
+from jaxopt_lite.inputs.labels import has_columns, named_columns
+from jaxopt_lite.linalg.dense import nonzero
+from jaxopt_lite.runtime.implicit import jvp_of_varied, with_tangent
+
+_MOST_STEPS = 60
+
+
+def as_sigma_x(sigma_x: Any, xdata: Any, omit: bool, x_gaps: list[Any]) -> Any:
+    """In the structure and the shapes of `xdata`. Its gaps are added to the list."""
+
+    def read(sigma: Any, x: Any, name: str) -> Any:
+        if not hasattr(x, "shape"):
+            raise TypeError("sigma_x needs an xdata of numbers: an array, a tuple of arrays or a table.")
+        sigma, gaps = with_gaps(sigma, name, omit)
+        if sigma.shape not in ((), x.shape) or sigma.dtype.kind == "c":
+            raise ValueError(
+                f"{name} has shape {sigma.shape}, but its predictor has {x.shape}. Give one real number, or one for "
+                "each value. For several predictors, give xdata and sigma_x as tuples."
+            )
+        x_gaps.extend([] if gaps is None else [gaps | np.zeros(x.shape, bool)])
+        sigma = require_none(sigma, sigma < 0, f"{name} is negative", "Give standard deviations, and 0 for none.")
+        return frozen(sigma + np.zeros(x.shape, sigma.dtype))
+
+    if isinstance(xdata, Mapping):
+        if has_columns(sigma_x) and set(named_columns(sigma_x, None)).isdisjoint(xdata):
+            raise ValueError(f"sigma_x names none of the columns that f reads, which are {list(xdata)}.")
+        given = named_columns(sigma_x, None) if has_columns(sigma_x) else dict.fromkeys(xdata, sigma_x)
+        return type(xdata)((k, read(given.get(k, 0), x, f"sigma_x[{k!r}]")) for k, x in xdata.items())  # type: ignore[call-arg]
+    if type(xdata) is not tuple:
+        return read(sigma_x, xdata, "sigma_x")
+    sigmas = sigma_x if hasattr(sigma_x, "__len__") and getattr(sigma_x, "ndim", 1) else [sigma_x] * len(xdata)
+    if len(sigmas) != len(xdata):
+        raise ValueError(f"sigma_x has {len(sigmas)} items. Give one for each of the {len(xdata)} predictors.")
+    return tuple(read(sigma, x, f"sigma_x[{i}]") for i, (sigma, x) in enumerate(zip(sigmas, xdata, strict=True)))
+
+
+def orthogonal(problem: Any, f: Any, data: Fitted) -> Any:
+    """A `Curve` whose function lies as far above `ydata` as the model is from each point, in units of `sigma`."""
+    y, sigma, cholesky, _ = data.observations
+    if problem.poisson or cholesky is not None or jnp.iscomplexobj(y):
+        raise ValueError("sigma_x needs real ydata with independent Gaussian errors: no counts, and no covariance.")
+    if strays := [x.shape for x in jax.tree.leaves(data.x) if y.shape not in (x.shape, x.shape[1:], x.shape[:-1])]:
+        raise ValueError(f"With sigma_x, each predictor must have the shape {y.shape} of ydata, and not {strays[0]}.")
+    extras = None if problem.values is None else (problem.values, problem.free, False)
+    arrays = data.x, data.sigma_x, y, np.ones((), y.dtype) if sigma is None else sigma
+    if is_eager() and _mixes_points(_Points.of(problem.x0, f, extras, *arrays)):
+        raise ValueError(
+            "With sigma_x, each value of f may depend only on its own point of xdata. This model mixes them, as a "
+            "mean, a sum or a convolution does. Compute that part beforehand, or leave out sigma_x."
+        )
+    return replace(problem, function=stage(_call, problem.x0, f, extras, *arrays))
+
+
+class _Points(NamedTuple):
+    """A shift moves each predictor by so many of its `sigma_x`. It has the predictors along its first axis."""
+
+    model: Program
+    params: jax.Array
+    x: Any
+    sigma_x: Any
+    y: jax.Array
+    sigma: jax.Array
+
+    @classmethod
+    def of(cls, params: jax.Array, f: Any, extras: Any, x: Any, *rest: Any) -> "_Points":
+        return cls(stage(_call_at, (params, x), f, extras), params, x, *rest)
+
+    def stacked(self, tree: Any) -> jax.Array:
+        """Arrays like the predictors, laid out like a shift."""
+        return jnp.concatenate(
+            [jnp.moveaxis(a, self._axis(a), 0) if self._has_several(a) else a[None] for a in jax.tree.leaves(tree)]
+        )
+
+    def misfit(self, shift: jax.Array) -> jax.Array:
+        moves = iter(shift)
+
+        def moved(x: jax.Array, sigma: jax.Array) -> jax.Array:
+            several = range(x.shape[self._axis(x)]) if self._has_several(x) else None
+            move = next(moves) if several is None else jnp.stack([next(moves) for _ in several], self._axis(x))
+            # Any finite value serves for a point that is dropped.
+            return (jnp.where(jnp.isnan(x), jnp.nanmax(x), x) + jnp.nan_to_num(sigma) * move).astype(x.dtype)
+
+        return (self.model((self.params, jax.tree.map(moved, self.x, self.sigma_x))) - self.y) / self.sigma
+
+    def slopes(self, shift: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _by_predictor(self.misfit, shift)
+
+    def _has_several(self, array: jax.Array) -> bool:
+        return array.ndim > self.y.ndim
+
+    def _axis(self, array: jax.Array) -> int:
+        return 0 if array.shape[1:] == self.y.shape else -1
+
+
+def _call_at(arguments: tuple[jax.Array, Any], f: Any, extras: Any) -> jax.Array:
+    return call_model(arguments[0], f, arguments[1], extras)
+
+
+def _by_predictor(function: Any, shift: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The value and the derivatives of a function that treats each point by itself."""
+    units = np.eye(len(shift), dtype=shift.dtype).reshape(len(shift), -1, *[1] * (shift.ndim - 1))
+    pairs = [jax.jvp(function, (shift,), (jnp.broadcast_to(unit, shift.shape),)) for unit in units]
+    return pairs[0][0], jnp.stack([slope for _, slope in pairs])
+
+
+@interpreted
+def _mixes_points(points: _Points) -> jax.Array:
+    is_moved = jnp.arange(points.y.size).reshape(points.y.shape) % 2 == 1
+    zeros = jnp.zeros_like(points.stacked(points.x))
+    before, after = points.misfit(zeros), points.misfit(zeros + is_moved)
+    return jnp.any(~is_moved & (jnp.abs(after - before) > 1e-6 * jnp.abs(before)))
+
+
+def _call(params: jax.Array, f: Any, extras: Any, *arrays: Any) -> jax.Array:
+    points = _Points.of(params, f, extras, *jax.tree.map(lambda a: a.astype(jnp.result_type(a, params)), arrays))
+    shift, distance = _nearest(lax.stop_gradient(points))
+    shift = with_tangent(_shift_change, shift, points)
+    return points.y + points.sigma * with_tangent(_distance_change, distance, (points, shift))
+
+
+def _distance_change(distance: jax.Array, inputs: Any, tangents: Any) -> jax.Array:
+    """The nearest place slides along the model, which changes no distance to first order."""
+    points, shift = inputs
+    change = jvp_of_varied(lambda points: points.misfit(shift), points, tangents[0])[1]
+    return change * lax.rsqrt(1 + jnp.sum(points.slopes(shift)[1] ** 2, axis=0))
+
+
+def _shift_change(shift: jax.Array, points: _Points, tangents: Any) -> jax.Array:
+    """Only second derivatives of the distance need this."""
+
+    def gradient(points: _Points, shift: jax.Array) -> jax.Array:
+        misfit, slopes = points.slopes(shift)
+        return shift + misfit * slopes
+
+    hessian = jnp.moveaxis(_by_predictor(partial(gradient, points), shift)[1], (0, 1), (-2, -1))
+    change = jvp_of_varied(lambda points: gradient(points, shift), points, tangents)[1]
+    return -jnp.einsum("...ij,j...->i...", 1 / hessian if len(shift) == 1 else jnp.linalg.inv(hessian), change)
+
+
+class _Search(NamedTuple):
+    shift: jax.Array
+    square: jax.Array  # of the distance to that place
+    distance: jax.Array  # to the tangent there, with a sign
+    step: jax.Array
+    noise: jax.Array
+
+
+def _nearest(points: _Points) -> tuple[jax.Array, jax.Array]:
+    """By Gauss-Newton steps, whose lengths a secant corrects for the curvature of the model."""
+    zeros = jnp.zeros_like(points.stacked(points.x))
+    eps, offsets = (
+        float(jnp.finfo(zeros.dtype).eps),
+        jnp.abs(points.stacked(points.x)) / nonzero(points.stacked(points.sigma_x)),
+    )
+
+    def is_short(old: _Search, length: jax.Array, share: float) -> jax.Array:
+        return ~(length**2 * jnp.sum(old.step**2, axis=0) > share**2 * old.square + old.noise**2)
+
+    def improve(carry: tuple[_Search, jax.Array, jax.Array]) -> tuple[_Search, jax.Array, jax.Array]:
+        old, length, count = carry
+        shift = old.shift + length * old.step
+        misfit, slopes = points.slopes(shift)
+        shrink, height = lax.rsqrt(1 + jnp.sum(slopes**2, axis=0)), misfit - jnp.sum(slopes * shift, axis=0)
+        noise = 8 * eps * shrink * (jnp.abs(points.y / points.sigma) + jnp.sum(jnp.abs(slopes) * offsets, axis=0))
+        square = misfit**2 + jnp.sum(shift**2, axis=0)
+        new = _Search(shift, square, height * shrink, -slopes * height * shrink**2 - shift, noise)
+        is_nearer = (square <= old.square) | is_short(old, length, eps**0.4)
+        secant = length * jnp.sum(old.step**2, axis=0) / jnp.sum(old.step * (old.step - new.step), axis=0)
+        length = jnp.where(is_nearer, jnp.where(secant > 0, jnp.minimum(secant, 10), 1), length / 3)
+        return select(is_nearer, new, old), length, count + 1
+
+    def is_going(carry: tuple[_Search, jax.Array, jax.Array]) -> jax.Array:
+        old, length, count = carry
+        return (count == 0) | ((count < _MOST_STEPS) & ~jnp.all(is_short(old, length, eps**0.55)))
+
+    zero = zeros[0]
+    found = lax.while_loop(is_going, improve, (_Search(zeros, zero, zero, zeros, zero), zero + 1, jnp.int32(0)))[0]
+    return found.shift, found.distance
