@@ -10,6 +10,7 @@ nav:
   - Installing and examples: index.md
   - fitting.md
   - starts.md
+  - shapes.md
   - Errors: errors.md
   - solvers.md
   - sparse.md

@@ -7,7 +7,7 @@ import os
 
 import jax
 
-from jaxopt_lite import plot
+from jaxopt_lite import plot, shapes
 from jaxopt_lite.batch import batch, shard
 from jaxopt_lite.fitting.curve_fit import curve_fit
 from jaxopt_lite.fitting.fit import Fit
@@ -49,6 +49,7 @@ __all__ = [
     "minimize_stochastic",
     "plot",
     "root",
+    "shapes",
     "shard",
     "uncertainty",
 ]
