@@ -13,7 +13,17 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.compiler.settings import standard_modes
-from jaxopt_lite.display.drawing import add_legend, axes_or_new, draw_runs, literal, look, residual_axes
+from jaxopt_lite.display.drawing import (
+    COLORS,
+    add_legend,
+    axes_or_new,
+    draw_curve,
+    draw_points,
+    draw_runs,
+    literal,
+    look,
+    residual_axes,
+)
 from jaxopt_lite.fitting.fit import Fit
 from jaxopt_lite.inputs.arrays import as_floats
 from jaxopt_lite.inputs.faults import require_none
@@ -91,11 +101,22 @@ def convergence(runs: Any, *, minimum: float | None = None, ax: Any = None) -> A
 
 
 @standard_modes
-def fit(fit: Fit, x: Any = None, y: Any = None, sigma: Any = None, *, level: float = 0.95, ax: Any = None) -> Any:
+def fit(
+    fit: Fit,
+    x: Any = None,
+    y: Any = None,
+    sigma: Any = None,
+    *,
+    level: float = 0.95,
+    label: Any = None,
+    groups: Any = None,
+    ax: Any = None,
+) -> Any:
     """The data, the fitted curve and its confidence band, with the residuals below in `ax.child_axes[0]`.
 
     With several predictors, it shows measured against predicted values. Complex data shows as two parts. A failed
-    fit is labelled so, and has no band. Missing points are left out.
+    fit is labelled so, and has no band. Missing points are left out. Each group of a fit with `by` has its own colour,
+    and one that failed shows only its points.
 
     Args:
         fit: From `curve_fit` or `linear_regression`.
@@ -103,8 +124,39 @@ def fit(fit: Fit, x: Any = None, y: Any = None, sigma: Any = None, *, level: flo
         y: The measurements.
         sigma: For error bars: one standard deviation, one for each value, or a covariance matrix.
         level: The probability that the band holds the true curve, at each point.
+        label: The fit's one entry in the legend, or what comes before the label of each group.
+        groups: A list of the groups to draw, at most 12. By default, all.
         ax: The axes to draw on. They give up their lowest quarter to the residuals.
     """
+    if getattr(fit, "groups", None) is None:
+        if groups is not None:
+            raise ValueError("groups is given, but the fit has none. Fit with by=, or leave groups out.")
+        return _draw_fit(fit, x, y, sigma, level, label, ax)
+    if not (x is None and y is None and sigma is None):
+        raise ValueError("A grouped fit shows its own data. Leave out x, y and sigma, or draw one fit.loc[label].")
+    for group, member in _members(fit, groups):
+        name = str(group) if label is None else f"{label}, {group}"
+        ax = _draw_fit(member, None, None, None, level, name, ax, has_curve=bool(member.success))
+    return ax
+
+
+def _members(fit: Any, groups: Any) -> list[tuple[Any, Fit]]:
+    """The labels and the fits of the groups to draw."""
+    if groups is not None and (isinstance(groups, str) or not np.iterable(groups)):
+        raise TypeError(f"groups is {groups!r}. Give a list of labels: groups=[{groups!r}].")
+    chosen = fit.groups if groups is None else list(groups)
+    example = f"groups={list(fit.groups[:2])}"
+    if not 0 < len(chosen) <= len(COLORS):
+        raise ValueError(
+            f"There are {len(chosen):,} groups to draw, and a picture tells 1 to {len(COLORS)} apart. "
+            f"Choose some, as in {example}."
+        )
+    if strays := [group for group in chosen if group not in fit.groups]:
+        raise ValueError(f"groups holds {strays[0]!r}, which is not in fit.groups. Give labels, as in {example}.")
+    return [(group, fit.loc[group]) for group in chosen]
+
+
+def _draw_fit(fit: Fit, x: Any, y: Any, sigma: Any, level: float, label: Any, ax: Any, has_curve: bool = True) -> Any:
     if not isinstance(fit, Fit):
         raise TypeError(f"fit is {type(fit).__name__}. Give what curve_fit or linear_regression returned, whole.")
     _require_single("fit", fit)
@@ -119,30 +171,28 @@ def fit(fit: Fit, x: Any = None, y: Any = None, sigma: Any = None, *, level: flo
     first, *others = jax.tree.leaves(inputs) or [None]
     is_curve = not others and np.isrealobj(first) and np.shape(np.squeeze(first)) == (measured.size,)
     measured = np.where(errors == np.inf, np.nan, measured.ravel())
-    if is_curve:
+    if is_curve and has_curve:
         grid, *band = _curve(fit, inputs, np.ravel(first), predicted, level)
 
     ax = axes_or_new(ax)
-    below, entries, crowded = residual_axes(ax), [], measured.size > _CROWD
+    below, entries, is_crowd = residual_axes(ax), [], measured.size > _CROWD
+    bars = None if sigma is None else np.where(np.isfinite(errors), errors, np.nan)
+    residuals, failed = measured - predicted * (1 if has_curve else np.nan), "" if fit.success else " (failed)"
     parts: dict[str, Any] = {", real": np.real, ", imaginary": np.imag} if np.iscomplexobj(measured) else {"": np.real}
     for suffix, part in parts.items():
-        color, marker = look(len(below.containers))
-        across = np.ravel(first) if is_curve else part(predicted)
-        style = {"color": color, "fmt": marker, "markersize": 4, "elinewidth": 1}
-        style |= {"markersize": 1, "markeredgewidth": 0, "alpha": 0.4, "rasterized": True} if crowded else {}
-        bars = None if sigma is None or crowded else np.where(np.isfinite(errors), errors, np.nan)
-        entries.append((ax.errorbar(across, part(measured), bars, **style), "data" + suffix))
-        below.errorbar(across, part(measured - predicted), bars, **style)
-        line = {"color": "black" if crowded else color, "linewidth": 1.5, "zorder": 3}
-        label = ("fit" if is_curve else "measured = predicted") + suffix + ("" if fit.success else " (failed)")
-        if not is_curve:
+        index, across = len(below.containers), np.ravel(first) if is_curve else part(predicted)
+        handle = draw_points(ax, across, part(measured), bars, index, is_crowd)
+        draw_points(below, across, part(residuals), bars, index, is_crowd)
+        own = [(handle, "data" + suffix)]
+        if has_curve:
             ends = np.fmin.reduce(across), np.fmax.reduce(across)
-            entries.append((ax.plot(ends, ends, "--", **line)[0], label))
-            continue
-        entries.append((ax.plot(grid, part(band[0]), **line)[0], label))
-        if np.isfinite(band[1]).any():
-            shade = ax.fill_between(grid, part(band[1]), part(band[2]), color=color, alpha=0.2, linewidth=0)
-            entries.append((shade, f"{100 * level:g} % confidence{suffix}"))
+            line: tuple[Any, Any, str] = (grid, part(band[0]), "-") if is_curve else (ends, ends, "--")
+            handle = draw_curve(ax, *line, index, is_crowd, has_marker=label is not None)
+            own.append((handle, ("fit" if is_curve else "measured = predicted") + suffix + failed))
+        if is_curve and has_curve and np.isfinite(band[1]).any():
+            shade = ax.fill_between(grid, part(band[1]), part(band[2]), color=look(index)[0], alpha=0.2, linewidth=0)
+            own.append((shade, f"{100 * level:g} % confidence{suffix}"))
+        entries += own if label is None else [(handle, f"{label}{suffix}{failed}")]
     add_legend(ax, entries)
     across_name = _name(inputs if isinstance(inputs, Mapping) else x, "x") if is_curve else "predicted"
     ax.set(xlabel=across_name, ylabel=_name(y, "y" if is_curve else "measured"))

@@ -1,5 +1,7 @@
 import io
+import pickle
 from dataclasses import replace
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import jax
@@ -8,6 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxopt_lite as jl
@@ -123,6 +126,37 @@ def test_a_second_picture_adds_to_the_legend(fit):
     assert len({curve.get_color() for curve in ax.lines}) == 2
 
 
+def test_labelled_fits_have_one_entry_and_one_colour_each(fit):
+    ax = None
+    for label in AWKWARD:
+        ax = jl.plot.fit(fit, label=label, ax=ax)
+    assert texts(ax) >= set(AWKWARD)
+    colours = [handle.get_color() for handle in ax.get_legend().legend_handles]
+    assert colours == [points.get_color() for points, *_ in ax.containers]
+    assert len(set(colours)) == len(AWKWARD)
+
+
+def grouped(fits):
+    return SimpleNamespace(groups=tuple(fits), loc=fits)
+
+
+def test_groups_share_the_axes_and_a_failed_one_shows_only_its_points(fit):
+    with pytest.warns(jl.ConvergenceWarning):
+        failed = jl.curve_fit(line, X, Y + 1, maxiter=0)
+    fits = grouped({"_b": fit, 7: failed, "$a$": fit})
+    ax = jl.plot.fit(fits)
+    assert texts(ax) >= {"_b", "7 (failed)", "$a$"}
+    assert_array_equal([points.get_ydata() for points, *_ in ax.containers], [Y, Y + 1, Y])
+    assert len({points.get_color() for points, *_ in ax.containers}) == 3
+    assert sum(curve.get_linestyle() == "-" for curve in ax.lines) == 2
+    assert legend(jl.plot.fit(fits, groups=[7, "_b"], label="day 2")) == ["day 2, 7 (failed)", "day 2, _b"]
+
+
+def test_twelve_groups_have_twelve_colours(fit):
+    ax = jl.plot.fit(grouped(dict.fromkeys(range(13), fit)), groups=np.arange(12))
+    assert len({handle.get_color() for handle in ax.get_legend().legend_handles}) == 12
+
+
 def test_doses_on_a_logarithmic_axis_that_was_set_first():
     doses, ax = np.geomspace(1e-10, 1e-4, 7), plt.subplot(xscale="log")
     response = doses / (doses + 1e-8)
@@ -183,7 +217,40 @@ def test_large_data_has_no_bars_and_a_curve_of_bounded_length(fit):
     assert len(ax.lines[-1].get_xdata()) < 5000
 
 
+@pytest.mark.parametrize("view", [{}, {"xscale": "log", "xlim": (1e-7, 4)}, {"xlim": (0.9999, 1.0001)}])
+def test_a_crowd_is_thinned_but_every_outlier_shows(fit, view, monkeypatch):
+    x = np.sort(np.r_[(outliers := [1e-6, 1e-5, 1, 1.00005, 2.9]), np.linspace(0.01, 3, 200_000)])
+    y = np.where(lone := np.isin(x, outliers), 20, 0.9 + 1.4 * x)
+    ax = pickle.loads(pickle.dumps(jl.plot.fit(fit, x, y)))
+    ax.set(**view)
+    ax.get_legend().set(loc="upper right")
+    ax.get_legend().get_frame().set_alpha(1)
+    drawn, draw = [], plt.Line2D.draw
+
+    def spy(line, renderer):
+        drawn.append(np.size(line.get_markevery()))
+        draw(line, renderer)
+
+    monkeypatch.setattr(plt.Line2D, "draw", spy)
+    (canvas := FigureCanvasAgg(ax.figure)).draw()
+    assert 1 < max(drawn) < 5000
+    image, (low, high) = np.asarray(canvas.buffer_rgba(), int)[::-1], ax.get_xlim()
+    seen = lone & (low < x) & (x < high)
+    for panel, heights in (ax, y), (ax.child_axes[0], y - 0.9 - 1.4 * x):
+        columns, rows = panel.transData.transform(np.c_[x, heights][seen]).round().astype(int).T
+        red, _, blue, _ = image[rows, columns].T
+        assert (blue - red > 40).all()
+
+
+def test_the_legend_avoids_a_crowd(fit):
+    x = np.linspace(0, 3, 100_000)
+    ax = jl.plot.fit(fit, x, 0.9 + 1.4 * x)
+    ax.figure.draw_without_rendering()
+    assert not ax.get_legend().get_window_extent().count_contains(ax.transData.transform(ax.lines[0].get_xydata()))
+
+
 def test_bad_input_is_named(fit):
+    many = grouped(dict.fromkeys(range(2000), fit))
     fits = jax.tree.map(lambda leaf: np.stack([leaf] * 2), fit)
     calls = {
         "The run 'a' has no history": lambda: jl.plot.convergence({"a": replace(run(), history=None)}),
@@ -195,6 +262,12 @@ def test_bad_input_is_named(fit):
         "NaN or infinite throughout": lambda: jl.plot.path(lambda p: jnp.log(-p[0]), run()),
         'projection="3d"': lambda: jl.plot.surface(bowl, run(), ax=plt.subplot()),
         "fit is a batch": lambda: jl.plot.fit(fits, X, Y),
+        r"2,000 groups to draw, .* 1 to 12 .* groups=\[0, 1\]": lambda: jl.plot.fit(many),
+        "are 0 groups": lambda: jl.plot.fit(many, groups=[]),
+        "groups holds 'a', which is not": lambda: jl.plot.fit(many, groups=[1, "a"]),
+        "Give a list of labels": lambda: jl.plot.fit(many, groups="C07"),
+        "shows its own data": lambda: jl.plot.fit(many, X, Y),
+        "the fit has none": lambda: jl.plot.fit(fit, groups=[1]),
         "x has no finite value": lambda: jl.plot.fit(fit, X + np.inf, Y),
         "fit is Result": lambda: jl.plot.fit(run(), X, Y),
         r"y has shape \(3,\)": lambda: jl.plot.fit(fit, X, Y[:3]),

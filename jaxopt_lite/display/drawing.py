@@ -1,14 +1,17 @@
 """What the pictures share: axes, colours, legends, and text that stays as the user wrote it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxopt_lite.display.extras import import_extra
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and then some of Tol's.
 _COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+COLORS = (*_COLORS, "#882255", "#999933", "#332288", "#888888", "#44AA99")
 _MARKERS = "os^Dv"
+_DOT = 2  # the diameter of a point in a crowd, in printer's points
 
 
 def axes_or_new(ax: Any, **options: Any) -> Any:
@@ -19,7 +22,7 @@ def axes_or_new(ax: Any, **options: Any) -> Any:
 
 def look(index: int) -> tuple[str, str]:
     """The colour and the marker of a series."""
-    return _COLORS[index % len(_COLORS)], _MARKERS[index % len(_MARKERS)]
+    return COLORS[index % len(COLORS)], _MARKERS[index % len(_MARKERS)]
 
 
 def literal(text: Any) -> str:
@@ -31,13 +34,61 @@ def add_legend(ax: Any, entries: list[tuple[Any, str]]) -> None:
     earlier = getattr(ax.get_legend(), "entries", {}) | dict(zip(*ax.get_legend_handles_labels(), strict=True))
     texts = earlier | {handle: literal(label) for handle, label in entries}
     # The search for the best place takes seconds among a million points.
-    place = "best" if sum(np.size(line.get_xdata()) for line in ax.lines) < 100_000 else "upper right"
+    is_crowded = sum(np.size(line.get_xdata()) for line in ax.lines) >= 100_000
     # The texts go in afterwards, since matplotlib drops a label that starts with an underscore.
-    legend = ax.legend(list(texts), ["-"] * len(texts), loc=place)
+    legend = ax.legend(list(texts), ["-"] * len(texts), loc=_emptiest_corner(ax) if is_crowded else "best")
+    if is_crowded:
+        legend.set_zorder(1.9)  # under the points, since an outlier may lie in any corner
     legend.entries = texts
     for text, (handle, label) in zip(legend.get_texts(), texts.items(), strict=True):
         handle.set_label(label)  # for a later ax.legend()
         text.set_text(label)
+
+
+def _emptiest_corner(ax: Any) -> str:
+    ax.autoscale_view()
+    samples = [line.get_transform().transform(line.get_xydata()[::50]) for line in ax.lines]
+    x, y = ax.transAxes.inverted().transform(np.vstack(samples)).T
+    rows, columns = {"upper": y > 0.7, "lower": y < 0.3}, {"right": x > 0.6, "left": x < 0.4}
+    counts = {f"{row} {column}": np.sum(rows[row] & columns[column]) for row in rows for column in columns}
+    return min(counts, key=counts.__getitem__)
+
+
+def draw_points(ax: Any, x: Any, y: Any, bars: Any, index: int, is_crowd: bool) -> Any:
+    """A series with its error bars or, for a crowd, as small dots without them. Returns its handle for a legend."""
+    color, marker = look(index)
+    if not is_crowd:
+        return ax.errorbar(x, y, bars, color=color, fmt=marker, markersize=4, elinewidth=1)
+    # With any `markevery`, matplotlib does not cut sorted data to the view, which would shift our indices.
+    dots = ax.errorbar(x, y, color=color, fmt="o", markersize=_DOT, mew=0, alpha=0.7, rasterized=True, markevery=1)
+    dots[0].draw = partial(_draw_distinct, dots[0])
+    return dots
+
+
+def draw_curve(ax: Any, x: Any, y: Any, style: str, index: int, is_crowd: bool, has_marker: bool) -> Any:
+    """The curve through a series. Any marker shows only in the legend."""
+    color, marker = look(index)
+    (line,) = ax.plot(x, y, style, color=color, lw=1.5, zorder=3, marker=marker * has_marker, ms=4, markevery=[])
+    if is_crowd:  # whose colour it has
+        effects = import_extra("matplotlib.patheffects", "jl.plot")
+        line.set_path_effects([effects.withStroke(linewidth=3.5, foreground="white")])
+    return line
+
+
+def _draw_distinct(line: Any, renderer: Any) -> None:
+    """Of the points that share a spot half a dot wide, draws one. So any scale or zoom shows every lone point."""
+    box, spot = line.axes.bbox, _DOT / 2 * line.figure.dpi / 72
+    x, y = line.get_transform().transform(line.get_xydata()).T
+    counts = [int(side / spot) + 3 for side in box.size]  # with a rim for what is out of view or NaN
+    column, row = (
+        np.fmin(np.fmax((place - start) / spot + 1, 0), count - 1).astype(np.int32)
+        for place, start, count in zip((x, y), box.min, counts, strict=True)
+    )
+    owners = np.full(counts[0] * counts[1], -1)
+    owners[column * counts[1] + row] = np.arange(len(x))
+    line.set_markevery(owners[owners >= 0])
+    type(line).draw(line, renderer)
+    line.set_markevery(1)
 
 
 def draw_runs(ax: Any, curves: dict[Any, Any], ends: bool) -> None:
