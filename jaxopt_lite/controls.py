@@ -48,6 +48,7 @@ def run(problem: Objective, method: Method, present: Callable[[Solution], Presen
             blame=Counts([*problem.nonfinite_rows()[:MOST_BLAMED], *[-1] * MOST_BLAMED][:MOST_BLAMED])
         )
     outcome = present(_trimmed(solution))
+    status = outcome.__dict__["status"]  # which presenting may have changed
     if status > Status.COMPLETED and status != Status.STOPPED:
         warn(outcome.message)
     return outcome

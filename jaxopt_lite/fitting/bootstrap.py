@@ -38,7 +38,7 @@ def bootstrap(problem: Curve, quantities: Program, dof: Any, tail: Any, samples:
 
 def _simulated(problem: Curve, dof: Any, key: jax.Array) -> jax.Array:
     """New measurements. Noise of a known kind is drawn afresh, and any other is made of the residuals."""
-    (y, sigma, cholesky, keep), (first, second) = problem.observations, jax.random.split(key)
+    (y, sigma, cholesky, keep), (first, second, third) = problem.observations, jax.random.split(key, 3)
     mean = jnp.broadcast_to(problem.function(problem.x0), y.shape)
     keep = np.ones(y.shape, bool) if keep is None else keep
     if problem.poisson:
@@ -47,11 +47,9 @@ def _simulated(problem: Curve, dof: Any, key: jax.Array) -> jax.Array:
     if problem.known_scale:
         noise = jax.random.normal(key, y.shape, residuals.dtype) * parts**0.5
     else:
-        if problem.loss is None:
-            chosen = jnp.argsort(~keep.ravel())[jax.random.randint(first, y.shape, 0, count)]
-            noise = (residuals - jnp.sum(residuals) / count).ravel()[chosen]
-        else:  # each point keeps the size of its own noise
-            noise = residuals * jax.random.rademacher(first, y.shape, int)
+        if problem.loss is None:  # in a robust fit, each point keeps the size of its own noise
+            residuals = residuals.ravel()[jnp.argsort(~keep.ravel())[jax.random.randint(first, y.shape, 0, count)]]
+        noise = residuals * jax.random.rademacher(third, y.shape, int)  # percentiles would mirror any skew
         # The size of the noise is uncertain too. For a linear model and normal noise, this gives Student's interval.
         noise *= jnp.sqrt(parts * count / jax.random.chisquare(second, jnp.maximum(dof, 1)))
     noise = noise * (1 if sigma is None else sigma) if cholesky is None else cholesky @ noise

@@ -16,6 +16,7 @@ _HALVINGS = 52
 Band = Callable[[np.ndarray], np.ndarray]  # from a vector of x to the rows value, lower and upper
 
 
+@np.errstate(invalid="ignore")
 def invert(band: Band, x: Any, y: Any, bracket: Any) -> np.ndarray:
     """The rows estimate, lower and upper for each of `y`. `x` is what was fitted, or None.
 
@@ -23,7 +24,11 @@ def invert(band: Band, x: Any, y: Any, bracket: Any) -> np.ndarray:
     """
     grid, is_within = _grid(x, bracket)
     targets, curves = as_floats(y, "y").ravel(), band(grid)
+    # Beyond the data, the curve counts only until it turns back or meets a pole.
+    slopes, (first, last) = np.sign(np.diff(curves[0])), np.flatnonzero(is_within)[[0, -1]]
     is_defined = np.isfinite(curves[0])
+    is_defined[:first] &= np.cumprod(slopes[:first][::-1] * slopes[first] >= 0, dtype=bool)[::-1]
+    is_defined[last + 1 :] &= np.cumprod(slopes[last:] * slopes[last - 1] >= 0, dtype=bool)
     found = np.full((3, len(targets), 2), np.nan)  # for each row, the two points of the grid between which it lies
     for k, target in enumerate(targets):
         is_above = curves[0] > target
@@ -35,7 +40,7 @@ def invert(band: Band, x: Any, y: Any, bracket: Any) -> np.ndarray:
             )
         if not len(crossings):
             continue
-        place = inner[0] if len(inner) else crossings[np.argmin(np.abs(crossings - np.flatnonzero(is_within).mean()))]
+        place = inner[0] if len(inner) else crossings[np.argmin(np.abs(crossings - (first + last) / 2))]
         found[0, k] = grid[place : place + 2]
         outside = np.flatnonzero(~((curves[1] <= target) & (target <= curves[2])))
         before, after = outside[outside <= place], outside[outside > place]
@@ -48,17 +53,17 @@ def invert(band: Band, x: Any, y: Any, bracket: Any) -> np.ndarray:
         _, lower, upper = band(x.ravel()).reshape(3, *x.shape)
         return (lower <= targets) & (targets <= upper)
 
-    estimate = _edge(lambda x: band(x)[0] > targets, *found[0].T, grid[is_within][0])
+    estimate = _edge(lambda x: band(x)[0] > targets, found[0, :, 0], found[0, :, 1], grid[first])
     inside = np.stack([np.fmin(found[1, :, 1], estimate), np.fmax(found[2, :, 0], estimate)])
     outside = np.stack([found[1, :, 0], found[2, :, 1]])
-    return np.vstack([estimate, _edge(holds, outside, inside, grid[is_within][0])]).reshape(3, *np.shape(y))
+    return np.vstack([estimate, _edge(holds, outside, inside, grid[first])]).reshape(3, *np.shape(y))
 
 
 def _grid(x: Any, bracket: Any) -> tuple[np.ndarray, np.ndarray]:
     """Points to look at, and which of them lie where the answer is to be expected."""
     if bracket is None and x is None:
         raise ValueError("This fit does not hold its xdata. Say where to look, with bracket=(low, high).")
-    known = jax.tree.leaves(x) if bracket is None else [as_floats(bracket, "bracket")]
+    known: Any = jax.tree.leaves(x) if bracket is None else [as_floats(bracket, "bracket")]
     if (
         len(known) != 1
         or np.squeeze(known[0]).ndim != 1
@@ -69,7 +74,7 @@ def _grid(x: Any, bracket: Any) -> tuple[np.ndarray, np.ndarray]:
     within = np.interp(np.linspace(0, 1, _GRID), np.linspace(0, 1, len(known)), known)
     reach = np.ptp(within) * _OUTWARD
     # A curve may end at zero, and take many decades to get there.
-    small = np.append(known[0] / (1 + _OUTWARD), 0) if known[0] > 0 else []
+    small: Any = np.append(known[0] / (1 + _OUTWARD), 0) if known[0] > 0 else []
     grid = np.unique(np.concatenate([within, known[0] - reach, known[-1] + reach, small]))
     is_within = (known[0] <= grid) & (grid <= known[-1])
     return grid, is_within

@@ -52,7 +52,7 @@ class GroupedFit(Fit):
 
     @functools.cached_property
     @standard_modes
-    def barely_determined(self) -> np.ndarray:  # type: ignore[override]
+    def barely_determined(self) -> np.ndarray:
         """As for one fit."""
         if self._grouping is None or self._evidence is not None:
             return super().barely_determined
@@ -103,7 +103,7 @@ class GroupedFit(Fit):
 
         def of_bucket(bucket: Bucket) -> Any:
             data = dict(enumerate(self._grouping.arrays(bucket)))
-            inputs = self._at(bucket.groups), data, *(array[bucket.groups] for array in arrays)
+            inputs: Any = self._at(bucket.groups), data, *(array[bucket.groups] for array in arrays)
             if not is_eager():
                 return jax.vmap(one)(*inputs)
             if not is_serial:

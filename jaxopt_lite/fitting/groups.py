@@ -14,6 +14,8 @@ from jaxopt_lite.display.report import failures
 from jaxopt_lite.fitting.fit import Fit
 from jaxopt_lite.fitting.grouped_fit import GroupedFit
 from jaxopt_lite.fitting.grouping import Bucket, Grouping
+from jaxopt_lite.fitting.model import CurveModel
+from jaxopt_lite.fitting.orthogonal import orthogonal
 from jaxopt_lite.fitting.parameters import Parameters
 from jaxopt_lite.fitting.recipe import Recipe
 from jaxopt_lite.inputs.arrays import is_traced
@@ -63,12 +65,22 @@ def starts_of_groups(parameters: Parameters, labels: tuple[Any, ...], earlier: G
 def fit_groups(recipe: Recipe, grouping: Grouping, starts: Any) -> GroupedFit:
     if recipe.controls.callback is not None:
         raise ValueError("The fits of groups run together, and cannot call back. Use progress=True or history=True.")
-    model = recipe.traced(grouping.alone(0).x, grouping.data.has_gaps)[0]
+    model = checked_model(recipe, grouping)
     fields = solve_groups(recipe, grouping, starts)
     fits = GroupedFit.of(grouping, **fields, _model=model, _noise=recipe.noise)
     if is_eager() and not np.all(fits.success):
         warn(" ".join(failures(fits)))
     return fits
+
+
+def checked_model(recipe: Recipe, grouping: Grouping) -> CurveModel:
+    """It is set up for one group here, where an error can be raised."""
+    data = grouping.alone(int(np.argmax(grouping.lengths)))
+    model, function = recipe.traced(data.x, data.has_gaps)
+    problem = recipe.curve(data, function)
+    if data.sigma_x is not None:
+        orthogonal(problem, recipe.f, data)
+    return model
 
 
 def solve_groups(recipe: Recipe, grouping: Grouping, starts: Any) -> dict[str, Any]:

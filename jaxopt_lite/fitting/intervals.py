@@ -21,7 +21,7 @@ from jaxopt_lite.runtime.implicit import with_tangent
 METHODS = "auto", "wald", "profile", "bootstrap"
 MOST_BY_DEFAULT, _MOST = 32, 256  # free parameters. The work grows with their third power, or faster
 _LOWER = 0.01  # a drop in χ² that is no rounding
-_SHARES = np.geomspace(1e-6, 0.5, 24)
+_SHARES = np.sin(np.linspace(0.002, np.pi / 2, 32)) ** 2 / 2  # of the chance of a miss, in the tail beyond a bound
 
 
 def intervals(fit: Any, of: Callable[..., Any] | None, level: Any, method: str, samples: int, seed: Any) -> jax.Array:
@@ -78,7 +78,7 @@ def _spread(array: Any, like: jax.Array) -> Any:
     return xp.broadcast_to(xp.reshape(array, array.shape + (1,) * (like.ndim - array.ndim)), like.shape)
 
 
-def _once(fit: Any, array: jax.Array) -> jax.Array:
+def _once(fit: Any, array: jax.Array) -> Any:
     """A value for each fit, in a last axis of one. A global fit repeats it for each group."""
     return (array if is_traced(array) else np.asarray(array)).reshape(*fit.status.shape, -1)[..., :1]
 
@@ -126,7 +126,7 @@ def _clip(ends: jax.Array, free: Any, lower: jax.Array, upper: jax.Array) -> jax
     return ends.at[..., free, :].set(jnp.clip(ends[..., free, :], lower[..., None], upper[..., None]))
 
 
-def _thresholds(tail: Any, dof: jax.Array, axes: tuple[int, ...], heeds_bounds: bool) -> Thresholds:
+def _thresholds(tail: Any, dof: Any, axes: tuple[int, ...], heeds_bounds: bool) -> Thresholds:
     """Those of Feldman and Cousins (1998), for a normal mean that is known to lie beyond a bound.
 
     An estimate cannot stray past the bound, so a nearby truth is seldom rejected from that side. The other tail takes
@@ -145,7 +145,8 @@ def _thresholds(tail: Any, dof: jax.Array, axes: tuple[int, ...], heeds_bounds: 
 
 
 def _study(fit: Any, stderr: jax.Array, thresholds: tuple[jax.Array, ...], of: Any) -> Study:
-    study = Study(*fit._solved(of), _once(fit, fit._statistics.deviation)[0], stderr, Thresholds(*thresholds))
+    problem, quantities = fit._solved(of)
+    study = Study(problem, quantities, _once(fit, fit._statistics.deviation)[0], stderr, Thresholds(*thresholds))
     return study if is_eager() else jax.lax.stop_gradient(study)
 
 
@@ -161,8 +162,8 @@ def _profile(fit: Any, stderr: jax.Array, distances: jax.Array, roots: jax.Array
 
 
 def _bootstrap(fit: Any, of: Any, tail: Any, samples: int, seed: Any) -> jax.Array:
-    solved = fit._solved(of)
-    return bootstrap(*solved if is_eager() else jax.lax.stop_gradient(solved), fit.dof, tail, samples, seed)
+    problem, quantities = fit._solved(of) if is_eager() else jax.lax.stop_gradient(fit._solved(of))
+    return bootstrap(problem, quantities, fit.dof, tail, samples, seed)
 
 
 def _in_place_of(wald: jax.Array, ends: jax.Array, where: Any) -> jax.Array:

@@ -1,6 +1,6 @@
 """The likelihood of a fit, and the test of one fit against another."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +30,9 @@ class Comparison(NamedTuple):
     test: str
 
 
-jax.tree_util.register_pytree_node(Comparison, lambda c: (c[:3], c.test), lambda test, rest: Comparison(*rest, test))
+jax.tree_util.register_pytree_node(
+    Comparison, lambda c: (c[:3], c.test), lambda test, rest: Comparison._make([*rest, test])
+)
 
 
 def log_likelihood(noise: Any, rss: jax.Array, nobs: jax.Array, constants: Any) -> jax.Array:
@@ -63,7 +65,7 @@ def compare(small: Any, large: Any) -> Comparison:
     """Test a model against a larger one that holds it as a special case, both fitted to the same data.
 
     This is an F test where the size of the noise is estimated, and a likelihood-ratio test where it is known. Batches
-    are compared fit by fit. Against a global fit, the fits of the groups count as one.
+    are compared fit by fit. Against one fit of the whole table, the fits of the groups count as one.
 
     Examples:
         >>> import jaxopt_lite as jl
@@ -79,13 +81,6 @@ def compare(small: Any, large: Any) -> Comparison:
         raise ValueError("compare needs two fits with the same noise and absolute_sigma, and with no robust loss.")
     _require_same_data(small, large)
     is_pooled = small.status.shape != large.status.shape
-    if (
-        is_pooled
-        and None in (small.groups, large.groups)
-        and None not in (small.status.shape, large.status.shape)
-        and small.groups is large.groups
-    ):
-        raise ValueError(f"The batches have the shapes {small.status.shape} and {large.status.shape}. Give like ones.")
 
     def totals(fit: Any) -> list[jax.Array]:
         parts = jnp.where(fit.success, fit._misfit, jnp.nan), fit._count_determined, fit.dof
@@ -115,36 +110,34 @@ def compare(small: Any, large: Any) -> Comparison:
 
 
 def _require_same_data(small: Any, large: Any) -> None:
-    """Nested models may read different predictors, so only those that both have must agree."""
-    if is_traced((small.params, large.params)):
+    is_alike = small.groups == large.groups and (small.groups or small.status.shape == large.status.shape)
+    if not is_alike and (small._data is None or large._data is None or (small.status.ndim and large.status.ndim)):
+        raise ValueError("The fits are of different data: their groups, or the shapes of their batches, differ.")
+    if is_traced((small, large)):
         return
+    for name, first, second in _pairs(small, large):
+        if not same_values(np.asarray(first), np.asarray(second)):
+            raise ValueError(f"The fits are of different data: their {name} differ. Fit both to the same points.")
+
+
+def _pairs(small: Any, large: Any) -> Iterator[tuple[str, Any, Any]]:
+    """What must be equal. Nested models may read different predictors, so only those that both have count."""
     if small._data is not None and large._data is not None:
         (x, y, sigma), (other_x, other_y, other_sigma) = small.data, large.data
-        pairs = {
-            "ydata": [(y, other_y)],
-            "sigma": [np.broadcast_arrays(*(1.0 if s is None else s for s in (sigma, other_sigma)))]
-            if y.shape == other_y.shape
-            else [],
-        }
+        yield "ydata", y, other_y
+        sigma, other_sigma = np.broadcast_arrays(*(1.0 if each is None else each for each in (sigma, other_sigma)))
+        yield "sigma", sigma, other_sigma
+        yield "sigma_x", small._data.sigma_x is None, large._data.sigma_x is None
         if isinstance(x, Mapping) and isinstance(other_x, Mapping):
-            x, other_x = ([table[key] for key in x if key in other_x] for table in (x, other_x))
-        pairs["xdata"] = _alike(x, other_x)
-        pairs["sigma_x"] = [
-            (np.array(a is None), np.array(b is None)) for a, b in [(small._data.sigma_x, large._data.sigma_x)]
-        ] + _alike(small._data.sigma_x, large._data.sigma_x)
-    elif small._noise.kind == "likelihood":
-        pairs = {
-            "args": _alike(*(fit._evidence.response.function.data if fit._can_refit else () for fit in (small, large)))
-        }
+            x, other_x = [[table[key] for key in x if key in other_x] for table in (x, other_x)]
+        yield from (("xdata", *pair) for pair in _alike(x, other_x))
+        yield from (("sigma_x", *pair) for pair in _alike(small._data.sigma_x, large._data.sigma_x))
+    elif np.isnan(small._tss).all() and small._can_refit and large._can_refit:  # from `uncertainty`
+        yield "counts", small.nobs, large.nobs
+        yield from (("args", *pair) for pair in _alike(small._response.function.data, large._response.function.data))
     else:  # the spread of the data about its mean tells it from any other
-        totals = [np.asarray(fit._statistics.tss, np.float32) for fit in (small, large)]
-        is_same = totals[0].shape == totals[1].shape and np.allclose(*totals, rtol=1e-5, atol=0, equal_nan=True)
-        pairs = {"data": [(np.asarray(small.nobs), np.asarray(large.nobs)), (np.array(is_same), np.True_)]}
-    for name, arrays in pairs.items():
-        if not all(same_values(np.asarray(a), np.asarray(b)) for a, b in arrays):
-            raise ValueError(
-                f"The fits are of different data: their {name} differ. Fit both models to the same points."
-            )
+        yield "counts", small.nobs, large.nobs
+        yield "values", np.allclose(small._tss, large._tss, rtol=1e-5, atol=0, equal_nan=True), True
 
 
 def _alike(first: Any, second: Any) -> list[tuple[Any, Any]]:

@@ -33,7 +33,7 @@ def element_names(shapes: Shapes) -> tuple[str, ...]:
 
 def by_element(values: Mapping[str, Any], shapes: Shapes, argument: str) -> dict[str, Any]:
     """With an entry for each element in place of that for a whole array. An element's own entry wins."""
-    places, names, spread = places_of(shapes), element_names(shapes), {}
+    places, names, spread = places_of(shapes), element_names(shapes), dict[str, Any]()
     for name in (wholes := [name for name, shape in shapes if shape and name in values]):
         value, own = values[name], places[name]
         value = value if isinstance(value, jax.Array | np.ndarray) else np.asarray(value, object)

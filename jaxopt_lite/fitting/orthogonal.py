@@ -17,11 +17,12 @@ from jax import lax
 from jaxopt_lite.compiler.control_flow import select
 from jaxopt_lite.compiler.interpreter import interpreted
 from jaxopt_lite.compiler.program import Program
-from jaxopt_lite.compiler.tracing import is_eager, stage
+from jaxopt_lite.compiler.tracing import stage
 from jaxopt_lite.fitting.missing import with_gaps
 from jaxopt_lite.fitting.observations import Fitted
 from jaxopt_lite.fitting.signature import call_model
 from jaxopt_lite.fitting.snapshot import frozen
+from jaxopt_lite.inputs.arrays import is_traced
 from jaxopt_lite.inputs.faults import require_none
 from jaxopt_lite.inputs.labels import has_columns, named_columns
 from jaxopt_lite.linalg.dense import nonzero
@@ -53,7 +54,9 @@ def as_sigma_x(sigma_x: Any, xdata: Any, omit: bool, x_gaps: list[Any]) -> Any:
         return type(xdata)((k, read(given.get(k, 0), x, f"sigma_x[{k!r}]")) for k, x in xdata.items())  # type: ignore[call-arg]
     if type(xdata) is not tuple:
         return read(sigma_x, xdata, "sigma_x")
-    sigmas = sigma_x if hasattr(sigma_x, "__len__") and getattr(sigma_x, "ndim", 1) else [sigma_x] * len(xdata)
+    sigmas = (
+        sigma_x if hasattr(sigma_x, "__len__") and getattr(sigma_x, "shape", None) != () else [sigma_x] * len(xdata)
+    )
     if len(sigmas) != len(xdata):
         raise ValueError(f"sigma_x has {len(sigmas)} items. Give one for each of the {len(xdata)} predictors.")
     return tuple(read(sigma, x, f"sigma_x[{i}]") for i, (sigma, x) in enumerate(zip(sigmas, xdata, strict=True)))
@@ -68,12 +71,14 @@ def orthogonal(problem: Any, f: Any, data: Fitted) -> Any:
         raise ValueError(f"With sigma_x, each predictor must have the shape {y.shape} of ydata, and not {strays[0]}.")
     extras = None if problem.values is None else (problem.values, problem.free, False)
     arrays = data.x, data.sigma_x, y, np.ones((), y.dtype) if sigma is None else sigma
-    if is_eager() and _mixes_points(_Points.of(problem.x0, f, extras, *arrays)):
+    mixes = _mixes_points(_Points.of(problem.x0, f, extras, *arrays))
+    if not is_traced(mixes) and mixes:
         raise ValueError(
             "With sigma_x, each value of f may depend only on its own point of xdata. This model mixes them, as a "
             "mean, a sum or a convolution does. Compute that part beforehand, or leave out sigma_x."
         )
-    return replace(problem, function=stage(_call, problem.x0, f, extras, *arrays))
+    x0 = jnp.where(mixes, jnp.nan, problem.x0) if is_traced(mixes) else problem.x0
+    return replace(problem, function=stage(_call, x0, f, extras, *arrays), x0=x0)
 
 
 class _Points(NamedTuple):

@@ -34,7 +34,7 @@ class Parameters(NamedTuple):
 
 
 def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Parameters:
-    guessed, given, shapes = False, {}, cast(Shapes, ())
+    guessed, given, shapes = False, dict[str, Any](), cast(Shapes, ())
     if type(p0) is not np.ndarray:
         if hasattr(p0, "_fields") and set(p0._fields) == set(names := parameter_names(f, len(p0))):
             p0 = [getattr(p0, name) for name in names]
@@ -44,7 +44,7 @@ def as_parameters(f: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> Pa
         names = parameter_names(f, None if guessed else len(p0))
         given = default_values(f) | dict(p0 or {}) if guessed else dict(zip(names, p0, strict=True))
         known = given | {k: v for k, v in fixed.items() if np.ndim(v)} if isinstance(fixed, Mapping) else given
-        if any(np.ndim(known.get(name)) for name in names):
+        if any(np.ndim(known.get(name, 1)) for name in names):
             shapes = tuple((name, _shape(known.get(name, 1), name)) for name in names)
             names, given = element_names(shapes), by_element(given, shapes, "p0")
         _by_name(by_element(p0, shapes, "p0") if guessed and p0 else {}, "p0", names)

@@ -32,7 +32,7 @@ from jaxopt_lite.problems.residuals import Residuals
 class PooledCurve(Curve):
     """It leaves the errors to `Pool`, which needs no dense covariance."""
 
-    is_matrix_free = Residuals.is_matrix_free  # type: ignore[assignment]
+    is_matrix_free = Residuals.is_matrix_free
     has_covariance = False
 
     def is_sound(self, details: Any) -> Any:
@@ -134,7 +134,7 @@ class _Sums(NamedTuple):
     triangle: jax.Array  # the QR factor of its Jacobian
     rss: jax.Array
     tss: jax.Array
-    count: jax.Array
+    nobs: jax.Array
     pulls: Any  # with a robust loss: of its squared slopes, and of its curvatures
 
 
@@ -178,7 +178,7 @@ def pooled_errors(pool: Pool, x: jax.Array, failed: jax.Array) -> tuple[Any, ...
     rank = jnp.sum(
         jnp.linalg.svd(common / nonzero(safe_norms(triangles.reshape(-1, len(common)))), compute_uv=False) > least
     )
-    count = jnp.sum(sums.count)
+    count = jnp.sum(sums.nobs)
     dof = (count - jnp.sum(ranks) - rank).astype(x.dtype)
     deviation = jnp.ones_like(dof) if pool.noise.is_known else jnp.sqrt(jnp.sum(sums.rss) / dof)
     if sums.pulls is not None:  # Huber's estimate, for noise that is alike at all points
@@ -189,7 +189,7 @@ def pooled_errors(pool: Pool, x: jax.Array, failed: jax.Array) -> tuple[Any, ...
     def describe(x: jax.Array, own: jax.Array, sums: _Sums) -> tuple[Any, ...]:
         total, free = QR.merge(jnp.pad(jnp.stack([own, common]), ((0, 0), (0, 0), (0, 1)))), curve.box.movable(x)
         errors = Errors(Factor.of(QR.of(total, x.size), free), deviation.astype(x.dtype), sums.rss, dof, free)
-        params, *rest = curve.in_full(x, *Statistics.of(errors, sums.tss, sums.count, failed))
+        params, *rest = curve.in_full(x, *Statistics.of(errors, sums.tss, sums.nobs, failed))
         return x if params is None else params, *rest
 
     return jax.vmap(describe)(table, own, sums)

@@ -22,8 +22,7 @@ from jaxopt_lite.problems.residuals import Residuals, joined
 
 _STIFFNESS = 900.0  # at an ordinary end of a 95 % interval, the spring then gives by 0.4 %
 _GROWTH = 4
-_ROUNDS, _STEPS = 80, 40
-_FAR = 100  # times the size of the quantity, beyond which a profile that has levelled off never closes
+_ROUNDS, _STEPS = 60, 300
 _QUADRATIC = 0.02  # an error of this share in an end changes the tail of a 95 % interval from 2.5 to 2.7 %
 
 
@@ -68,7 +67,9 @@ class Study(NamedTuple):
 
     def trace(self, best: "_Local", gradient: jax.Array) -> jax.Array:
         """How the parameters follow a unit change of the quantity with this gradient, to first order."""
-        pulled = best._replace(gradient=-gradient).step(self.problem.box.movable(best.x), 64 * self.problem.eps)[0]
+        pulled = best._replace(gradient=-gradient).step(self.problem.box.movable(best.x), 64 * self.problem.eps, best)[
+            0
+        ]
         return _finite(pulled / inner(gradient, pulled))
 
 
@@ -78,9 +79,9 @@ class _Local(NamedTuple):
     gradient: jax.Array
     hessian: jax.Array
 
-    def step(self, free: jax.Array, damping: Any) -> tuple[jax.Array, jax.Array]:
-        """Marquardt's step, and the damping that would halve it."""
-        scale = jnp.sqrt(jnp.abs(jnp.diagonal(self.hessian)))
+    def step(self, free: jax.Array, damping: Any, solution: "_Local") -> tuple[jax.Array, jax.Array]:
+        """Marquardt's step, and the damping that would halve it. A parameter that has faded keeps its first scale."""
+        scale = jnp.sqrt(jnp.maximum(*(jnp.abs(jnp.diagonal(local.hessian)) for local in (self, solution))))
         shrink, eye = jnp.where(free & (scale > 0), 1 / scale, 0), identity(self.x.size, self.x.dtype)
         root = cholesky_solve(self.hessian * shrink * shrink[:, None] + eye * (damping + (shrink == 0)), eye)
         whitened = matvec(root, shrink * self.gradient)
@@ -142,7 +143,7 @@ class _Search(NamedTuple):
 
 def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wanted: jax.Array) -> Any:
     """The end on one side, and the lowest cost that was met, with its point."""
-    box, accuracy = study.problem.box, study.problem.eps**0.4
+    box, accuracy = study.problem.box, max(1e-5, study.problem.eps**0.4)
     (value, gradient), stderr, root = study.quantity(index, best.x), study.stderr[index], study.thresholds.roots[-1]
 
     def distance(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -166,13 +167,12 @@ def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wante
 
     def go_on(search: _Search) -> _Search:
         inside, last, outside, target, _, lowest, rounds = search
-        start = jnp.where(last.miss < root / 2, last.x, inside.x)
-        x, cost, is_settled = _descend(study, partial(pulled, target), start, best, accuracy)
+        start = jnp.where(last.miss < 0.01, last.x, inside.x)
+        x, cost = _descend(study, partial(pulled, target), start, best, accuracy)
         reached, slopes = distance(x)
         new = _Probe(x, target, reached, study.rise(cost, best.cost) - threshold(x, slopes))
-        # Any point below the threshold is inside, but only a minimum can show that a target is outside.
         is_inside, is_held = new.miss < 0, reached < 0.9 * target
-        outside = jnp.where(is_settled & ~is_inside, target, outside)
+        outside = jnp.where(is_inside, outside, target)
         # A bracket that closes on no root had its far end in another valley.
         outside = jnp.where(is_inside & (is_held | (outside - target < -0.01 * new.miss * target)), jnp.inf, outside)
         near = select(is_inside, new, inside)
@@ -180,20 +180,24 @@ def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wante
         middle = jnp.where(near.target > 0, jnp.sqrt(near.target * outside), outside / _GROWTH)
         farthest = jnp.where(outside < jnp.inf, outside, _GROWTH * target)
         ahead = jnp.where((near.target < secant) & (secant < farthest), secant, jnp.minimum(middle, farthest))
-        ahead = jnp.where(is_inside & is_held, 2 * reached, jnp.where(is_inside | is_settled, ahead, target))
+        ahead = jnp.where(is_inside & is_held, 2 * reached, ahead)
 
         is_at_limit = is_inside & is_held & (reached - inside.reached <= accuracy * reached)
+        # Far out, a profile that would need fifty more such rounds to close is taken never to.
         is_level = (new.miss - inside.miss < -0.02 * new.miss) & (reached > 2 * inside.reached)
-        is_endless = is_inside & (outside == jnp.inf) & (reached > _FAR * size) & (is_level | (reached > 1e12 * size))
-        end = jnp.where(is_at_limit | (is_settled & (jnp.abs(new.miss) < accuracy)), reached, jnp.nan)
+        is_endless = is_inside & (outside == jnp.inf) & (reached > far) & (is_level | (reached > 1e10 * far))
+        end = jnp.where(is_at_limit | (jnp.abs(new.miss) < accuracy), reached, jnp.nan)
         end = jnp.where(is_endless, reached + room(x, slopes), end)
+        # A last round, with no spring, shows whether the way has passed a lower minimum.
+        end = jnp.where(jnp.isnan(search.end), end, search.end)
+        ahead, rounds = select(jnp.isnan(end), (ahead, rounds + 1), (jnp.inf, jnp.where(target < jnp.inf, 0, _ROUNDS)))
         lowest = select(cost < lowest[0], (cost, x), lowest)
-        return _Search(near, select(is_inside | is_settled, new, last), outside, ahead, end, lowest, rounds + 1)
+        return _Search(near, new, outside, ahead, end, lowest, rounds)
 
     first, zero = _first_target(study, best, side * study.trace(best, gradient), value, stderr), jnp.zeros_like(value)
-    size, origin = jnp.maximum(jnp.abs(value), first), _Probe(best.x, zero, zero, -root.astype(zero.dtype))
+    far, origin = jnp.maximum(100 * jnp.abs(value), 15 * first), _Probe(best.x, zero, zero, -root.astype(zero.dtype))
     search = _Search(origin, origin, zero + jnp.inf, first, zero + jnp.nan, (best.cost, best.x), jnp.int32(0))
-    search = lax.while_loop(lambda s: is_wanted & jnp.isnan(s.end) & (s.rounds < _ROUNDS), go_on, search)
+    search = lax.while_loop(lambda s: is_wanted & (s.rounds < _ROUNDS), go_on, search)
     is_bracketed = search.outside < 1.01 * search.inside.target  # where rounding hides the root itself
     end = jnp.where(jnp.isnan(search.end) & is_bracketed, search.inside.reached, search.end)
     return value + side * end, *search.lowest
@@ -211,33 +215,58 @@ def _first_target(study: Study, best: _Local, trace: jax.Array, value: jax.Array
     return lax.while_loop(is_too_far, lambda carry: (carry[0] / _GROWTH, carry[1] + 1), (first, jnp.int32(0)))[0]
 
 
-def _descend(
-    study: Study, evaluate: Callable[[jax.Array], tuple[_Local, jax.Array]], x: jax.Array, like: _Local, accuracy: float
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A minimum, its cost without the spring, and whether it was reached.
+class _Descent(NamedTuple):
+    best: _Local
+    plain: jax.Array  # its cost without the spring
+    trial: jax.Array
+    gain: jax.Array  # that the last step from the best point promised
+    damping: jax.Array
+    halving: jax.Array
+    tries: jax.Array  # since that step
+    steps: jax.Array
 
-    A profile runs into valleys that lose rank. The methods stop to examine those, where this only needs their level.
+
+def _descend(
+    study: Study,
+    evaluate: Callable[[jax.Array], tuple[_Local, jax.Array]],
+    x: jax.Array,
+    solution: _Local,
+    accuracy: float,
+) -> tuple[jax.Array, jax.Array]:
+    """A minimum, and its cost without the spring.
+
+    A profile runs into valleys that bend and lose rank. The methods stop to examine those, where this only needs
+    their level. A step that climbs a valley's side may take two more to come down again, before it is given up.
     """
     box, least = study.problem.box, 64 * study.problem.eps
 
-    def step(carry: Any) -> Any:
-        here, plain, trial, damping, halving, _, count = carry
-        there, its_plain = evaluate(trial)
-        is_lower = there.cost < here.cost
-        here, plain = select(is_lower, (there, its_plain), (here, plain))
-        damping = jnp.where(is_lower, jnp.maximum(damping / 5, least), jnp.fmax(4 * damping, halving))
+    def step(old: _Descent) -> _Descent:
+        there, plain = evaluate(old.trial)
+        is_lower = there.cost < old.best.cost
+        is_straying = ~is_lower & jnp.isfinite(there.cost) & (old.tries < 2)
+        is_poor = ~is_straying & ~(old.best.cost - there.cost > old.gain / 4)
+        damping = jnp.where(is_lower & (old.tries == 0), jnp.maximum(old.damping / 5, least), old.damping)
+        damping = jnp.where(is_poor, jnp.maximum(4 * old.damping, old.halving), damping)
+        best, plain = select(is_lower, (there, plain), (old.best, old.plain))
+        here = select(is_straying, there, best)
         free = box.free(here.x, here.gradient)
         if box.bounded:
-            free &= ~box.blocks(here.x, here.step(free, damping)[0])
-        change, halving = here.step(free, damping)
-        is_small = here.gain(change) < accuracy * 1e-3 * study.deviation**2 + least * jnp.abs(here.cost)
-        is_settled = is_small & (~is_lower | ~(damping > halving / 2))
-        halving = jnp.where(jnp.isfinite(halving), halving, 1e-3)
-        return here, plain, box.land(here.x, change, here.gain), damping, halving, is_settled, count + 1
+            free &= ~box.blocks(here.x, here.step(free, damping, solution)[0])
+        change, halving = here.step(free, damping, solution)
+        gain, halving = select(
+            is_straying, (old.gain, old.halving), (here.gain(change), jnp.nan_to_num(halving, nan=1e-3))
+        )
+        is_small = gain < accuracy / 100 * study.deviation**2 + least * jnp.abs(best.cost)
+        steps = jnp.where(is_small & (~is_lower | (damping < halving / 2) | (gain == 0)), _STEPS, old.steps + 1)
+        trial = box.land(here.x, change, here.gain)
+        return _Descent(best, plain, trial, gain, damping, halving, jnp.where(is_straying, old.tries + 1, 0), steps)
 
-    start = like._replace(x=x, cost=like.cost + jnp.inf), like.cost + jnp.inf, x, *jnp.full(2, least, x.dtype)
-    found = lax.while_loop(lambda c: ~c[5] & (c[6] < _STEPS), step, (*start, np.False_, jnp.int32(0)))
-    return found[0].x, found[1], found[5]
+    zero, none = jnp.zeros_like(solution.cost), jnp.int32(0)
+    start = _Descent(
+        solution._replace(x=x, cost=zero + jnp.inf), zero + jnp.inf, x, zero, zero + least, zero, none, none
+    )
+    found = lax.while_loop(lambda descent: descent.steps < _STEPS, step, start)
+    return found.best.x, found.plain
 
 
 def _finite(array: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from jaxopt_lite.controls import run, run_quietly
 from jaxopt_lite.display.table import join
 from jaxopt_lite.fitting.global_fit import GlobalFit
 from jaxopt_lite.fitting.grouping import Grouping
-from jaxopt_lite.fitting.groups import median_of, solve_groups
+from jaxopt_lite.fitting.groups import checked_model, median_of, solve_groups
 from jaxopt_lite.fitting.model import CurveModel, expand
 from jaxopt_lite.fitting.parameters import Parameters
 from jaxopt_lite.fitting.pooled import Pool, pooled_errors
@@ -28,9 +28,7 @@ _PILOTS = 5  # groups
 
 
 def fit_globally(recipe: Recipe, grouping: Grouping, starts: Any, shared: Any) -> GlobalFit:
-    (_, free, start, _, values, sought, *_), first = recipe.parameters, grouping.alone(0)
-    model, function = recipe.traced(first.x, first.has_gaps)
-    recipe.curve(first, function)  # which checks the shapes
+    (_, free, start, _, values, sought, *_), model = recipe.parameters, checked_model(recipe, grouping)
     names = _shared_names(shared, model)
     is_shared = np.isin(model.names, names)[np.array(free)]
     pool = Pool.of(

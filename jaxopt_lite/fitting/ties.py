@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxopt_lite.compiler.interpreter import interpreted
 from jaxopt_lite.compiler.program import Program
-from jaxopt_lite.fitting.fit import Fit, for_each
+from jaxopt_lite.fitting.fit import for_each
 from jaxopt_lite.fitting.model import expand
 from jaxopt_lite.fitting.statistics import Statistics
 from jaxopt_lite.linalg.dense import gram, identity, matmul
@@ -17,9 +17,9 @@ from jaxopt_lite.problems.derivatives import jacobian_of
 from jaxopt_lite.status import Count, Status, has_failed
 
 
-def with_ties(fit: Fit, limits: Box) -> Fit:
+def with_ties(fit: Any, limits: Box) -> Any:
     """Fills in a new fit. A tie that ends within its bounds has solved the bounded problem; any other fails."""
-    model: Any = fit._model
+    model = fit._model
     ties, is_tied = fit._trace(model.complete, read=fit._read), np.isin(range(len(fit.names)), model.tied)
     is_counted = type(fit.__dict__["status"]) is Count
     read = [array[(0,) * (fit.params.ndim - 1)] for array in fit._read]  # the groups of a global fit all read the same

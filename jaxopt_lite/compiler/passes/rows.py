@@ -79,7 +79,9 @@ def treats_rows_alike(function: Callable[[Any], Any], like: Callable[[int], Any]
     def traced(length: int) -> Any:
         leaves, tree = jax.tree.flatten(like(length))
         shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
-        jaxpr = try_trace(lambda own: function(tree.unflatten(own.get(i, a) for i, a in enumerate(leaves))), shapes)
+        jaxpr = try_trace(
+            lambda own: function(jax.tree.unflatten(tree, [own.get(i, a) for i, a in enumerate(leaves)])), shapes
+        )
         return jaxpr and lift(jaxpr, inline=("jit", *CUSTOM_DERIVATIVES))
 
     if (long := traced(_ODD)) is None or (short := traced(length)) is None:
