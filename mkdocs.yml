@@ -10,6 +10,7 @@ nav:
   - Installing and examples: index.md
   - fitting.md
   - starts.md
+  - groups.md
   - shapes.md
   - Errors: errors.md
   - solvers.md
@@ -20,6 +21,7 @@ nav:
   - gpu.md
   - Results and statuses: results.md
   - scipy.md
+  - lmfit.md
   - benchmarks.md
   - architecture.md
   - reference.md

@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import jax
 
-from bench import batches, curves, regression, solvers, sparse, starts, sweep, waits
+from bench import batches, curves, laboratory, regression, solvers, sparse, starts, sweep, waits
 from bench.timing import HEADER
 
 GROUPS = {
@@ -26,6 +26,10 @@ GROUPS = {
     "bundles": sparse.bundles,
     "bratu": sparse.bratu,
     "sparse-growth": sparse.growth,
+    "groups": laboratory.groups,
+    "global": laboratory.global_fits,
+    "intervals": laboratory.intervals,
+    "errors-in-x": laboratory.errors_in_x,
     "fits": batches.fits,
     "straggler": batches.straggler,
     "roots": batches.roots,

@@ -1,6 +1,6 @@
 """How often 95 % intervals hold the truth, at low counts and near bounds: `python -m bench.intervals [seed]`.
 
-The search for the ends was tuned on the first three designs, with other seeds.
+The search for the ends was tuned on the first four designs, with other seeds.
 """
 
 import sys

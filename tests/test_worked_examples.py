@@ -214,3 +214,30 @@ def test_hyperparameter(example):
     # The slope by a complex step is exact, and its root is known far better than a flat minimum is.
     best = optimize.brentq(lambda t: closed_form(t + 1e-20j).imag, ridge.log_penalty - 1, ridge.log_penalty + 1)
     assert_allclose(ridge.log_penalty, best, rtol=1e-6)
+
+
+def lmfit_version(name):
+    """Its variables. It may not be shorter than the example."""
+    path = Path(__file__).parent / "lmfit_versions" / f"{name}.py"
+    ours, theirs = (list(filter(None, p.read_text("utf-8").splitlines()[1:])) for p in (EXAMPLES / path.name, path))
+    assert len(ours) <= len(theirs) and len("".join(ours)) <= len("".join(theirs))
+    return SimpleNamespace(**runpy.run_path(str(path)))
+
+
+def test_spectrum(example):
+    fit, theirs = example("spectrum").fit, lmfit_version("spectrum").fit.params
+    names = "a_amplitude", "b_amplitude", "a_center", "b_center", "a_sigma", "a_gamma", "c"
+    assert_allclose(fit.params, [theirs[name].value for name in names], rtol=1e-4)
+    assert_allclose(fit.derived(lambda area: area.sum()), [theirs["total"].value, theirs["total"].stderr], rtol=0.01)
+
+
+@pytest.mark.slow
+def test_plate(example):
+    fits, theirs = example("plate").fits, lmfit_version("plate").found
+    assert_allclose(fits.conf_int(method="profile")[:, 2], np.array(list(theirs.values()))[:, ::2], rtol=2e-3)
+
+
+def test_kinetics(example):
+    ours, theirs = example("kinetics"), lmfit_version("kinetics")
+    assert_allclose(ours.fit["energy"], theirs.fit.params["energy"].value, rtol=1e-5)
+    assert_allclose(jl.compare(ours.fit, ours.apart).pvalue, theirs.pvalue, rtol=1e-4)
