@@ -19,7 +19,7 @@ from jaxopt_lite.compiler.settings import callers_modes, standard_modes
 from jaxopt_lite.compiler.tracing import is_eager, stage_flat
 from jaxopt_lite.display.progress import asks_to_stop, progress_bar, warn
 from jaxopt_lite.inputs.arrays import as_array, is_key, require_integer_room, widened
-from jaxopt_lite.inputs.labels import require_aligned
+from jaxopt_lite.inputs.labels import leading_axes, require_aligned
 from jaxopt_lite.inputs.options import as_count
 from jaxopt_lite.inputs.pytrees import as_rows, as_stacks
 from jaxopt_lite.runtime.blocks import map_blocks, sharded_map
@@ -59,7 +59,8 @@ def batch(
             to come are NaN and `RUNNING`. A true return value stops the batch, and leaves them NaN and `STOPPED`.
 
     Returns:
-        What `solve` returns, with the leading axes in front of each array.
+        What `solve` returns, with the leading axes in front of each array. A `Fit` keeps their xarray or pandas
+        labels, for `to_xarray` and `to_frame`.
 
     Examples:
         >>> import jaxopt_lite as jl
@@ -72,9 +73,9 @@ def batch(
         )
     ndim = as_count(ndim, "ndim", 1)
     require_aligned(ndim, arrays=arrays, where=where)
-    arrays = tuple(as_stacks(array, f"arrays[{index}]") for index, array in enumerate(arrays))
+    given, arrays = (arrays, where), tuple(as_stacks(array, f"arrays[{index}]") for index, array in enumerate(arrays))
     shape = _leading_shape(jax.tree.leaves(arrays), ndim)
-    leaves, tree = jax.tree.flatten(_keys_as_bits(arrays))
+    labels, (leaves, tree) = leading_axes(shape, given), jax.tree.flatten(_keys_as_bits(arrays))
     for leaf in leaves:
         require_integer_room(leaf, "arrays")
     if where is not None and ((where := as_array(where, "where").copy()).shape != shape or where.dtype != bool):
@@ -99,7 +100,11 @@ def batch(
                 "solve computes an integer that is too large for its type, and wraps around. Convert the arrays to "
                 "floats with .astype(float)."
             )
-        return results if solved is None else jax.tree.map(mark, results, is_leaf=_is_outcome)
+        results = results if solved is None else jax.tree.map(mark, results, is_leaf=_is_outcome)
+        for node in jax.tree.leaves(results, _is_outcome):
+            if hasattr(node, "_axes"):  # a `Fit`
+                node._axes = labels
+        return results
 
     count = math.prod(shape) if where is None else int(where.sum())
     observe = None if callback is None else lambda *so_far: asks_to_stop(callback, present(*so_far))

@@ -3,7 +3,7 @@
 import itertools
 import numbers
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -26,6 +26,7 @@ class _Labelled(NamedTuple):
     name: str  # as the user would write it
     axes: tuple[_Axis, ...]
     coordinates: dict[Hashable, Any] | None  # of a DataArray, besides those that index its axes
+    variables: Any = None  # all the coordinates of a DataArray
 
     @property
     def names(self) -> list[Hashable]:
@@ -34,6 +35,64 @@ class _Labelled(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes)
+
+
+class Coordinate(NamedTuple):
+    name: Hashable | None
+    axes: tuple[int, ...]  # along which it varies
+    values: np.ndarray
+    attrs: dict[Any, Any]
+
+
+class Axes(NamedTuple):
+    """The labels of the leading axes of a batch, in a form that needs neither library."""
+
+    names: tuple[Hashable | None, ...] = ()
+    levels: tuple[tuple[int, ...], ...] = ()  # for each axis, the places of the coordinates that index it
+    coordinates: tuple[Coordinate, ...] = ()
+
+    def followed_by(self, name: Hashable | None, levels: list[tuple[Any, Any]], attrs: Any = ()) -> "Axes":
+        """With one more axis, and the name and the labels of each of its levels."""
+        new = [Coordinate(key, (len(self.names),), np.array(labels), dict(attrs)) for key, labels in levels]
+        places = tuple(range(len(self.coordinates), len(self.coordinates) + len(new)))
+        return Axes((*self.names, name), (*self.levels, places), (*self.coordinates, *new))
+
+    def padded(self, ndim: int) -> "Axes":
+        """With further axes that have no labels."""
+        return self if len(self.names) >= ndim else self.followed_by(None, []).padded(ndim)
+
+    def product(self, pd: Any, shape: tuple[int, ...], last: Any) -> Any:
+        """A MultiIndex with a row for each place in `shape` and each label of the index `last`."""
+        names, index, coordinates = self.padded(len(shape))
+        *places, own = np.indices((*shape, len(last))).reshape(len(shape) + 1, -1)
+        columns = [(c.name, cast(Any, c.values)) for c in coordinates]
+        levels = [
+            pd.Index(labels, name=key, tupleize_cols=False)[rows]
+            for name, size, chosen, rows in zip(names, shape, index, places, strict=True)
+            for key, labels in [columns[k] for k in chosen] or [(name, range(size))]
+        ]
+        return pd.MultiIndex.from_arrays([*levels, last[own]])
+
+
+def leading_axes(shape: tuple[int, ...], arrays: Any) -> Axes | None:
+    """What the labelled arrays of a pytree, which are aligned, say about their first axes. None if nothing."""
+    found = [array for array in _find(arrays, "arrays", "arrays") if array.shape[: len(shape)] == shape]
+    variables = {key: array for each in reversed(found) for key, array in (each.variables or {}).items()}
+    axes = Axes()
+    for place in range(len(shape)):
+        along = [array.axes[place] for array in found]
+        name = next((axis.name for axis in along if axis.name is not None), None)
+        labels: Any = next((axis.labels for axis in along if axis.labels is not None), None)
+        keys = [] if labels is None else labels.names if labels.nlevels > 1 else [name]
+        levels = [(key, labels.get_level_values(k)) for k, key in enumerate(keys)]
+        axes = axes.followed_by(name, levels, variables[name].attrs if name in variables else ())
+    known = {*axes.names, *(coordinate.name for coordinate in axes.coordinates)}
+    others = [
+        Coordinate(key, tuple(map(axes.names.index, array.dims)), np.array(array.values), dict(array.attrs))
+        for key, array in variables.items()
+        if key not in known and set(array.dims) <= set(axes.names)
+    ]
+    return axes._replace(coordinates=(*axes.coordinates, *others)) if found else None
 
 
 def require_aligned(leading: int = 0, /, **arguments: Any) -> None:
@@ -99,7 +158,9 @@ def _find(value: Any, argument: str, name: str, outer: tuple[_Axis, ...] = ()) -
     elif _is_data_array(value):
         axes = (_Axis(dim, size, value.indexes.get(dim)) for dim, size in value.sizes.items())
         others = {key: array for key, array in value.coords.variables.items() if array.ndim and key not in value.dims}
-        yield _Labelled(argument, name, (*outer, *axes), others)
+        # The items of a list may each have another value of a scalar coordinate.
+        variables = {key: array for key, array in value.coords.variables.items() if array.ndim or not outer}
+        yield _Labelled(argument, name, (*outer, *axes), others, variables)
     elif isinstance(value, Mapping):
         for key, part in value.items():
             yield from _find(part, argument, f"{name}[{key!r}]", outer)
