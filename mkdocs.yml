@@ -13,6 +13,7 @@ nav:
   - groups.md
   - shapes.md
   - Errors: errors.md
+  - saving.md
   - solvers.md
   - sparse.md
   - optax.md
