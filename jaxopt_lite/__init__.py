@@ -15,6 +15,7 @@ from jaxopt_lite.fitting.global_fit import GlobalFit
 from jaxopt_lite.fitting.grouped_fit import GroupedFit
 from jaxopt_lite.fitting.judging import Comparison, compare
 from jaxopt_lite.fitting.regression import Regression, linear_regression
+from jaxopt_lite.fitting.storage import load
 from jaxopt_lite.fitting.uncertainty import uncertainty
 from jaxopt_lite.inputs.bounds import Bounds
 from jaxopt_lite.methods import BFGS, LBFGS, GaussNewton, GradientDescent, LevenbergMarquardt, Newton
@@ -45,6 +46,7 @@ __all__ = [
     "curve_fit",
     "least_squares",
     "linear_regression",
+    "load",
     "minimize",
     "minimize_stochastic",
     "plot",

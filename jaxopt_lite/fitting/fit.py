@@ -19,6 +19,7 @@ from jaxopt_lite.display.extras import import_extra
 from jaxopt_lite.display.report import doubts, report
 from jaxopt_lite.display.table import Summary, join
 from jaxopt_lite.fitting.calibration import invert
+from jaxopt_lite.fitting.dataset import to_dataset
 from jaxopt_lite.fitting.intervals import intervals
 from jaxopt_lite.fitting.judging import likelihood_constants, log_likelihood
 from jaxopt_lite.fitting.model import Model, by_names, expand
@@ -27,7 +28,7 @@ from jaxopt_lite.fitting.observations import Data
 from jaxopt_lite.fitting.refit import solved_problem
 from jaxopt_lite.fitting.statistics import Statistics, from_scipy, t_quantile, tail
 from jaxopt_lite.inputs.arrays import as_floats
-from jaxopt_lite.inputs.labels import require_aligned
+from jaxopt_lite.inputs.labels import Axes, require_aligned
 from jaxopt_lite.problems.box import Box
 from jaxopt_lite.problems.derivatives import jacobian_of
 from jaxopt_lite.problems.objective import Objective
@@ -83,11 +84,13 @@ class Fit(Outcome):
     _noise: Noise = field(metadata=STATIC)
     _read: Sequence[Any] = field(default=(), kw_only=True)  # traced values that the model read
     _evidence: Any = field(default=None, kw_only=True)  # for `barely_determined`, or the flags themselves
+    _stored: Any = field(default=None, kw_only=True)  # `loaded.Stored`, if it comes from a file
     _: KW_ONLY
     _blame: Any = OnDemand(None)
     _search: Any = OnDemand(None)  # as `search.note` gives it
     _data = cast(Any, None)  # `Fitted`. No field, since a batch's results must stay small
     _whole = cast(Any, None)  # the `GlobalFit` that this is a group of, and its place there
+    _axes = cast(Any, None)  # the labels of a batch
     groups = cast(Any, None)  # as in `GroupedFit`
 
     @property
@@ -177,6 +180,8 @@ class Fit(Outcome):
         constants, noise = 0.0, self._noise
         if noise.is_weighted or noise.kind == "poisson":
             if self._data is None:
+                if self._stored and (saved := self._stored.likelihood(self)) is not None:
+                    return saved
                 raise ValueError("This needs the weights or the counts. In a batch, let the function return it.")
             constants = self._total(likelihood_constants(self._data.observations, noise.kind == "poisson"))
         return jnp.where(self.success, log_likelihood(noise, self._misfit, self.nobs, constants), jnp.nan)
@@ -232,7 +237,8 @@ class Fit(Outcome):
         """
         if self._whole is not None:
             return self._whole[0].conf_int(level, method, of=of, samples=samples, seed=seed)[self._whole[1]]
-        return intervals(self, None if of is None else self._of_all(of), level, method, samples, seed)
+        find = self._stored.intervals if self._stored else intervals
+        return find(self, None if of is None else self._of_all(of), level, method, samples, seed)
 
     def predict(self, x: Any, interval: str | None = None, level: float = 0.95, sigma: Any = None) -> Any:
         """The model, as it was fitted, at `x` or, with an `interval`, the tuple `(value, lower, upper)`.
@@ -302,6 +308,16 @@ class Fit(Outcome):
         pd = import_extra("pandas", "to_frame")
         columns = {name: np.ravel(column) for name, column in self.columns(level, method).items()}
         return pd.DataFrame(columns, index=self._index(pd))
+
+    def to_xarray(self, level: float = 0.95, method: str = "auto") -> Any:
+        """A Dataset of the columns of `to_frame`, `cov` and the figures of each fit, over its groups or its batch."""
+        return to_dataset(self, level, method)
+
+    def save(self, path: Any, *, data: bool = True) -> None:
+        """Write a JSON file for `load`, with the data unless `data` is false. A failure leaves an older file whole."""
+        from jaxopt_lite.fitting.storage import save  # which builds every kind of fit, and so imports this module
+
+        save(self, path, data)
 
     def columns(self, level: float = 0.95, method: str = "auto") -> dict[str, np.ndarray]:
         """The columns of `to_frame`, each shaped like `params`."""
@@ -416,7 +432,7 @@ class Fit(Outcome):
 
     def _index(self, pd: Any) -> Any:
         index = pd.Index(self.names, name="parameter")
-        return pd.MultiIndex.from_product([*map(range, self.status.shape), index]) if self.status.ndim else index
+        return (self._axes or Axes()).product(pd, self.status.shape, index) if self.status.ndim else index
 
     def _of_all(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """A user's function, as one of all the parameters and of what the model has read."""
