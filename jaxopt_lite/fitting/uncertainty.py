@@ -198,7 +198,7 @@ class _TreeModel(Model):
     """The structure of a solution."""
 
     tree: Any
-    shapes: tuple[tuple[int, ...], ...]
+    leaf_shapes: tuple[tuple[int, ...], ...]
 
     def unravel(self, params: jax.Array) -> Any:
-        return ravel_pytree(self.tree.unflatten(np.zeros(shape, params.dtype) for shape in self.shapes))[1](params)
+        return ravel_pytree(self.tree.unflatten(np.zeros(shape, params.dtype) for shape in self.leaf_shapes))[1](params)

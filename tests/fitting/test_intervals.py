@@ -127,8 +127,8 @@ def test_a_batch_gets_intervals_with_its_data_or_without():
     expected = np.array([solve(y).conf_int(method="profile") for y in counts])
     assert_allclose(jl.batch(lambda y: solve(y).conf_int(method="profile"), counts), expected, rtol=1e-4)
     fits = jl.batch(solve, counts)
-    errors = [np.abs(fits.conf_int(method=method) - expected).sum() for method in ("auto", "wald")]
-    assert errors[0] < errors[1] / 2
+    errors = [np.median(np.abs(fits.conf_int(method=method) - expected)) for method in ("auto", "wald")]
+    assert errors[0] < errors[1] / 5
     assert np.isnan(jax.grad(lambda y: solve(y).conf_int(method="profile")[1, 1])(1.0 * counts[0])).all()
     with pytest.raises(ValueError, match="needs the data"):
         fits.conf_int(method="bootstrap")
