@@ -21,6 +21,7 @@ from jaxopt_lite.runtime.method import Method
 from jaxopt_lite.status import MOST_BLAMED, Count, Counts, Outcome, Status
 
 Presented = TypeVar("Presented", bound=Outcome)
+_MOST_ON_HOST = 5000  # parameters, for residuals
 
 
 def run(problem: Objective, method: Method, present: Callable[[Solution], Presented], controls: Controls) -> Presented:
@@ -64,6 +65,11 @@ def run_quietly(problem: Objective, method: Method, controls: Controls) -> Solut
 
 def _job(problem: Objective, method: Method, controls: Controls) -> tuple[Job, Any, Any]:
     require_same_layout(problem.function, problem.x0, problem)
+    if problem.function.structure.is_on_host and problem.size > 1 and problem.count > _MOST_ON_HOST:
+        raise ValueError(
+            f"JAX cannot trace the function, so its Jacobian would be dense, with {problem.count:,} columns where the "
+            f"limit is {_MOST_ON_HOST:,}. Write it with jax.numpy, so that its sparsity can be found."
+        )
     if (function := problem.function.taking(NO_ASSERTIONS)) is not problem.function:
         problem = replace(problem, function=function)
     method = method.prepare(problem)

@@ -41,7 +41,7 @@ def is_plain_minimum(problem: Objective, point: Point, curvature: Curvature) -> 
     holds = norm(miss) <= norm(jnp.where(free, expected, 0) / nonzero(scale)) / 4
     responds = jnp.where(free, (scale > 0) & (jnp.abs(offset) < problem.size_of(x) / 10), gradient != 0)
     # Rounding can make a well of its own, far down an asymptote.
-    goes_on = problem.cost_alone(box.clip(2 * x)) < cost - 64 * eps * jnp.abs(cost)
+    goes_on = problem.probing().cost_alone(box.clip(2 * x)) < cost - 64 * eps * jnp.abs(cost)
     return holds & ~goes_on & jnp.all(responds | ~box.movable(x)) & jnp.all(weak == 0)
 
 

@@ -40,7 +40,7 @@ def examine(
     problem: Objective, point: Point, shape: Quadratic | Curvature, tol: jax.Array, rounds: jax.Array
 ) -> Verdict:
     """Judge a point, given the Hessian there or samples of it. `rounds` counts the earlier examinations."""
-    x, cost = point.x, point.cost
+    problem, x, cost = problem.probing(), point.x, point.cost
     tangled = suspects.tangled(problem, shape)
     resolution = measure(problem, x, cost, shape.scale, tangled)
     level = resolution.noise + tol**2 * resolution.height

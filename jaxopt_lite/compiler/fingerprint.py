@@ -5,12 +5,13 @@ change unseen (a large array, an object, a module passed around whole) has no fi
 """
 
 import builtins
+import contextlib
 import dis
 import functools
 import sys
 import weakref
 from collections.abc import Hashable
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ _JITTED = type(jax.jit(abs))
 _PURE_MODULES = ("jax.numpy", "jax.lax", "jax.nn", "jax.scipy", "math", "jaxopt_lite", "diffrax", "optimistix")
 _PURE_BUILTINS = (
     "abs all any bool complex dict enumerate float int isinstance len list map max min pow range reversed "
-    "round slice sorted sum tuple zip"
+    "round slice sorted sum tuple zip TypeError ValueError"
 )
 _OPAQUE_OPCODES = frozenset({"IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS"})
 
@@ -77,11 +78,43 @@ def _is_on_host(value: Any) -> bool:
     return concrete and isinstance(value.dtype, np.dtype) and on_cpu() and jax.device_count() == 1
 
 
+def outline(value: Any, depth: int = 3) -> Any:
+    """A key that is equal for two values if JAX is likely to trace both or neither. It proves nothing."""
+    kind = type(value)
+    if kind is FunctionType and depth and not (value.__module__ or "").startswith(("numpy", "scipy")):
+        with contextlib.suppress(_UnprovableError):
+            return value.__code__, *[outline(read, depth - 1) for read in _values_read(value)]
+    if kind is functools.partial or kind is MethodType:
+        parts = (
+            (value.__func__, value.__self__)
+            if kind is MethodType
+            else (value.func, *value.args, *value.keywords.values())
+        )
+        return tuple(outline(part, depth) for part in parts)
+    if kind in _PLAIN or kind is np.ufunc:
+        return value
+    if (kind is tuple or kind is list or kind is dict) and depth and len(value) <= _ITEMS:
+        return tuple(outline(item, depth - 1) for item in (value.values() if kind is dict else value))
+    try:
+        hash(reference := weakref.ref(value))
+    except TypeError:  # a number or an array, or an object that is known by its place alone
+        return (kind, id(value)) if hasattr(value, "__dict__") else kind
+    return id(value), reference
+
+
 def _print_function(function: Any, depth: int) -> Hashable:
-    reads = _reads(function.__code__)
+    parts = [function.__code__]
+    for value in _values_read(function):
+        parts.append(_print(value, depth))
+    if function.__defaults__ or function.__kwdefaults__ or function.__dict__:
+        parts.append(_print((function.__defaults__, function.__kwdefaults__, function.__dict__), depth))
+    return tuple(parts)
+
+
+def _values_read(function: Any) -> list[Any]:
+    reads, values = _reads(function.__code__), []
     if reads is None:
         raise _UnprovableError
-    parts = [function.__code__]
     for place, attributes in reads:
         try:
             if isinstance(place, int):
@@ -93,10 +126,8 @@ def _print_function(function: Any, depth: int) -> Hashable:
                     value = getattr(value, attribute)
         except (KeyError, ValueError, AttributeError):
             raise _UnprovableError from None
-        parts.append(_print(value, depth))
-    if function.__defaults__ or function.__kwdefaults__ or function.__dict__:
-        parts.append(_print((function.__defaults__, function.__kwdefaults__, function.__dict__), depth))
-    return tuple(parts)
+        values.append(value)
+    return values
 
 
 @functools.lru_cache(maxsize=1024)

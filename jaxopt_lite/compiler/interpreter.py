@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
+from jaxopt_lite.compiler import host_call
 from jaxopt_lite.compiler.cpu import outermost_jit
 from jaxopt_lite.compiler.graph import Graph, Node, lift, scan_layout
 from jaxopt_lite.compiler.numpy_operations import Operation, in_numpy
 from jaxopt_lite.compiler.platform import on_cpu
 from jaxopt_lite.compiler.primitives import CUSTOM_DERIVATIVES, TRANSCENDENTAL
+from jaxopt_lite.compiler.program import HOST_CALL
 from jaxopt_lite.compiler.settings import Function, cache, settings_key
 from jaxopt_lite.compiler.tracing import is_eager
 
@@ -95,6 +97,8 @@ def _of_node(graph: Graph, node: Node) -> _Routine:
         return _scan(graph, node) if node.name == "scan" else _when(node)
     sizes = [math.prod(graph.shapes[slot]) for slot in node.inputs + node.outputs]
     work = math.prod(sizes) ** 0.5 if node.name == "dot_general" else max(sizes, default=0)
+    if node.name == HOST_CALL:  # which compiling would make no faster
+        return _Routine(lambda args: [host_call.in_numpy(*map(np.asarray, args), **node.params)], _OVERHEAD)
     return _Routine(in_numpy(graph, node), _OVERHEAD + work * (10 if node.name in TRANSCENDENTAL else 1))
 
 

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 
 from jaxopt_lite.compiler.control_flow import STATIC
 from jaxopt_lite.compiler.graph import Graph, Node
+from jaxopt_lite.compiler.host_function import HostFunction
 from jaxopt_lite.compiler.primitives import COMPARISONS, MOVES, SMOOTH, names
 from jaxopt_lite.compiler.settings import cache
 
+HOST_CALL = "jaxopt_lite_host_call"  # the operation in `host_call.py`
 _EVERYDAY = (MOVES | COMPARISONS | SMOOTH) | names(
     "abs add convert_element_type div dot_general integer_pow iota max min mul neg pow reduce_sum select_n sqrt "
     "square sub"
@@ -47,6 +49,11 @@ class Structure:
         """Whether it has no side effect, callback or random key."""
         are_numbers = not any(jnp.issubdtype(dtype, jax.dtypes.extended) for dtype in {*self.graph.dtypes} - {None})
         return are_numbers and not (self.is_ordered or any(node.calls_host for node in self.graph.nodes))
+
+    @functools.cached_property
+    def is_on_host(self) -> bool:
+        """Whether it calls a function that JAX could not trace."""
+        return any(part.primitive.name == HOST_CALL for node in self.graph.nodes for part in node.parts)
 
     @functools.cached_property
     def run(self) -> Callable[..., tuple[list[jax.Array], list[jax.Array]]]:
@@ -100,6 +107,11 @@ class Program:
         applies = _applies(self.structure, shortcut) and shortcut not in self.shortcuts
         return replace(self, shortcuts=(*self.shortcuts, shortcut)) if applies else self
 
+    def host(self, function: Any = None) -> HostFunction | None:
+        """How this user's function, or else the last that JAX could not trace, is run. None if it was traced."""
+        hosts = filter(None, map(HostFunction.of, self.data[::-1])) if self.structure.is_on_host else ()
+        return next((host for host in hosts if function is None or host.function is function), None)
+
     @property
     def output(self) -> Any:
         """The shapes and dtypes of the result."""
@@ -108,4 +120,4 @@ class Program:
     @property
     def has_every_derivative(self) -> bool:
         """Whether it is plain from the graph that both modes of differentiation work."""
-        return all(node.name in _EVERYDAY for node in self.structure.graph.nodes)
+        return all(node.name in _EVERYDAY or node.name == HOST_CALL for node in self.structure.graph.nodes)

@@ -12,6 +12,7 @@ from jax.api_util import debug_info
 from jax.extend import linear_util
 from jax.extend.backend import register_backend_cache
 
+from jaxopt_lite.compiler.callback import original
 from jaxopt_lite.compiler.platform import beside, has_accelerator
 
 Arguments = ParamSpec("Arguments")
@@ -42,7 +43,8 @@ def standard_modes(function: Callable[Arguments, Returned]) -> Callable[Argument
     """Turns JAX's checking modes off for our own code, which broadcasts, promotes and uses NaN on purpose.
 
     It belongs on each public function, and on each rule that JAX calls later. `callers_modes` turns them on again.
-    The default device also follows the function's arguments, as in `beside`.
+    The default device also follows the function's arguments, as in `beside`. An error that a function raised in a
+    callback comes out as itself.
     """
 
     @functools.wraps(function)
@@ -50,11 +52,16 @@ def standard_modes(function: Callable[Arguments, Returned]) -> Callable[Argument
         checks = [(setting, value) for setting, off in _STANDARD if (value := setting.value) and value != off]
         if _is_jit_disabled():
             checks.append((jax.disable_jit, True))
-        if not checks and not has_accelerator():
-            return function(*args, **kwargs)
-        off = [(setting, dict(_STANDARD).get(setting, False)) for setting, _ in checks]
-        with _applied(off, _suspended.get() + tuple(checks)), beside((args, kwargs)):
-            return function(*args, **kwargs)
+        try:
+            if not checks and not has_accelerator():
+                return function(*args, **kwargs)
+            off = [(setting, dict(_STANDARD).get(setting, False)) for setting, _ in checks]
+            with _applied(off, _suspended.get() + tuple(checks)), beside((args, kwargs)):
+                return function(*args, **kwargs)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if (raised := original(error)) is None:
+                raise
+        raise raised
 
     return standard
 

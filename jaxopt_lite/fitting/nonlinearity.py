@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxopt_lite.compiler.callback import pass_on_interrupt
 from jaxopt_lite.compiler.control_flow import STATIC
 from jaxopt_lite.compiler.interpreter import interpreted
 from jaxopt_lite.compiler.passes.assertions import NO_ASSERTIONS
@@ -44,10 +45,11 @@ class Response(Problem):
 
     def at(self, x: jax.Array) -> "Response":
         """Ready for use near the solution `x`."""
-        near = replace(self, function=self.function.taking(NO_ASSERTIONS), x0=x if self.x0 is None else self.unravel(x))
+        function = self.probing().function
+        near = replace(self, function=function.taking(NO_ASSERTIONS), x0=x if self.x0 is None else self.unravel(x))
         if self.noise != "poisson":
             return near
-        mean, keep = self.function(x), self.weights[-1]
+        mean, keep = function(x), self.weights[-1]
         return replace(near, weights=(jnp.sqrt(jnp.fmax(mean, jnp.nanmean(mean) / 100)), None, keep))
 
     def values(self, x: jax.Array) -> list[jax.Array]:
@@ -180,7 +182,8 @@ class Evidence:
                 parts = jax.tree.map(lambda a: a[np.resize(chosen, block)], inputs)  # noqa: B023
                 try:
                     found[chosen] &= np.asarray(_each(test, shared.traced)(shared.response, *parts))[: len(chosen)]
-                except jax.errors.JaxRuntimeError:  # a callback in the model has refused a far point
+                except jax.errors.JaxRuntimeError as error:  # a callback in the model has refused a far point
+                    pass_on_interrupt(error)
                     found[chosen] = False
         return found.reshape(x.shape)
 

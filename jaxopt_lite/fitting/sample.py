@@ -36,7 +36,7 @@ class Sample:
     def of(cls, problem: Any, sought: Sequence[int]) -> Self:
         """The number of rows is a power of two, so that data of other lengths has the same search."""
         values, sigma, cholesky, keep = problem.observations
-        model = problem.function.taking(NO_ASSERTIONS).taking(BOUNDED_LOOPS)
+        model = problem.probing().function.taking(NO_ASSERTIONS).taking(BOUNDED_LOOPS)
         jac = "finite" if BOUNDED_LOOPS in model.shortcuts else problem.jac  # since it has lost its own derivatives
         shape, start, chosen = values.shape, problem.start, np.array(sought)
         predictor = model.data[0].real if model.data else jnp.ones((), start.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from jaxopt_lite.compiler.callback import pass_on_interrupt
 from jaxopt_lite.compiler.control_flow import STATIC
 from jaxopt_lite.compiler.interpreter import interpreted
 from jaxopt_lite.compiler.settings import standard_modes
@@ -33,7 +34,8 @@ def search(problem: Any, sought: tuple[int, ...]) -> Finding:
     """For a `Curve`. The parameters that are not `sought` keep their starts."""
     try:
         found = _run(_best, problem, sought)
-    except jax.errors.JaxRuntimeError:  # a callback in the model has refused a guess
+    except jax.errors.JaxRuntimeError as error:  # a callback in the model has refused a guess
+        pass_on_interrupt(error)
         return Finding(problem.x0, None)
     # Only a search of all the data and all the parameters can tell how well another minimum fits.
     is_whole = len(sought) == problem.count and not is_sampled(problem.observations.values.shape)

@@ -27,6 +27,14 @@ class QR(NamedTuple):
         lengths = columns_and_norm(safe_norms(total), n)
         return cls(total[: n + 1, : n + 1] / nonzero(lengths), lengths)
 
+    def truncated(self, accuracy: float) -> Self:
+        """With exact dependence among the columns where there is any within this relative `accuracy` of J."""
+        columns = self.matrix[:, :-1]
+        _, values, right = jnp.linalg.svd(jnp.where(jnp.isfinite(columns), columns, 0), full_matrices=False)
+        null = right * (values < accuracy * values[0])[:, None]
+        columns -= matmul(matmul(columns, null.T), null) * (self.lengths[:-1] > 0)
+        return self._replace(matrix=jnp.concatenate([columns, self.matrix[:, -1:]], axis=1))
+
     @property
     def cosines(self) -> jax.Array:
         return vecmat(self.matrix[:, -1], self.matrix[:, :-1])

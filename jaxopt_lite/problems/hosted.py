@@ -7,7 +7,8 @@ length of data or set of weights. In the quick form, nor for new bounds or anoth
 import itertools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self, cast
 
 import jax
@@ -46,9 +47,16 @@ class Hosted(Residuals):
     dependence: Any = field(metadata=STATIC, default=None)  # in the careful form, like the next
     is_affine: bool = field(metadata=STATIC, default=False)
     form: Any = field(metadata=STATIC, default=None)
+    is_probing: bool = field(metadata=STATIC, default=False)
+
+    fits_densely = True
+
+    def probing(self) -> Self:
+        return replace(self, is_probing=True)
 
     def _ask(self, question: Callable[..., Any], like: Any, x: jax.Array) -> Any:
-        return call_host(lambda ticket, x: question(_hosts[int(ticket)], x), like, self.ticket, x)
+        is_probing = self.is_probing
+        return call_host(lambda ticket, x: question(_hosts[int(ticket)], x, is_probing), like, self.ticket, x)
 
     def reduce(self, x: jax.Array, whole: bool = False) -> DenseLinearization:
         return self._ask(Host.linearization, jax.eval_shape(self.blank, x), x)
@@ -92,21 +100,25 @@ class Host:
             return None
         x0 = jax.tree.leaves(problem.x0)
         start = np.concatenate(x0, axis=None, dtype=jnp.result_type(*x0))
-        questions = [_linearize, Residuals.cost] if problem.is_careful else [_linearize]
-        routines = [interpreter(question, problem, start) for question in questions]
+        questions: list[tuple[Any, Residuals]] = [(_linearize, problem)]
+        if problem.is_careful:
+            questions += [(_linearize, problem.probing()), (Residuals.cost, problem.probing())]
+        routines = [
+            (run := interpreter(question, asked, start)) and partial(run, asked) for question, asked in questions
+        ]
         is_ours = type(method).__module__.startswith("jaxopt_lite.")  # another may count on the number of parameters
         return cls(problem, start, routines, is_ours) if all(routines) else None
 
-    def linearization(self, x: np.ndarray) -> DenseLinearization:
-        model, n = self._routines[0](self._problem, x[: self._count]), self._count
+    def linearization(self, x: np.ndarray, is_probing: bool) -> DenseLinearization:
+        model, n = self._routines[is_probing](x[: self._count]), self._count
         if not self._spare:
             return model
         matrix, lengths, own = np.eye(x.size + 1, dtype=x.dtype), np.ones(x.size + 1, x.dtype), np.r_[:n, -1]
         matrix[own[:, None], own], lengths[own] = model
         return Gram._make([matrix, lengths])
 
-    def cost(self, x: np.ndarray) -> np.ndarray:
-        return self._routines[1](self._problem, x)
+    def cost(self, x: np.ndarray, is_probing: bool) -> np.ndarray:
+        return self._routines[2](x)  # which only the checks ask for
 
     def trimmed(self, tree: Any, axes: tuple[int, ...] = (-1,)) -> Any:
         """Without the spare parameters, along those of these axes that each array has."""

@@ -68,7 +68,7 @@ class Objective(Problem):
     @property
     def mends(self) -> bool:
         """Whether differences stand in for derivatives that are not finite."""
-        return self.jac == "auto" and not self.is_hasty
+        return self.jac == "auto" and not (self.is_hasty or self.function.structure.is_on_host)
 
     @property
     def baseline(self) -> Any:

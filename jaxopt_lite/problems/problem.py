@@ -1,7 +1,7 @@
 """What all problems share: the user's function, seen as a function of one flat vector."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.compiler.control_flow import STATIC
+from jaxopt_lite.compiler.host_call import PROBING
 from jaxopt_lite.compiler.passes.dependence import Dependence, dependence
 from jaxopt_lite.compiler.program import Program
 from jaxopt_lite.linalg.dense import nonzero, norm
@@ -37,6 +38,11 @@ class Problem:
     def work(self) -> int:
         """About how many values one evaluation handles at a time."""
         return max(map(math.prod, self.function.structure.graph.shapes))
+
+    @property
+    def least_seconds(self) -> float:
+        """That a step is known to take. Functions of any speed share a compiled loop if the host runs them."""
+        return host.seconds * 4 * self.count if (host := self.function.host()) else 0.0
 
     def unravel(self, x: jax.Array) -> Any:
         """A flat vector in the structure of `x0`."""
@@ -77,6 +83,10 @@ class Problem:
     def has_vanished(self, x: jax.Array, tol: jax.Array) -> jax.Array:
         """Whether `x` is negligible beside the start. A relative test never ends at zero, so methods then try it."""
         return norm(x) <= tol * norm(self.start)
+
+    def probing(self) -> Self:
+        """For a look at points that no method has stepped to, where an error of a NumPy function counts as NaN."""
+        return replace(self, function=self.function.taking(PROBING)) if self.function.structure.is_on_host else self
 
     def cost(self, x: jax.Array) -> jax.Array:
         """The scalar to minimise."""

@@ -49,7 +49,7 @@ class Residuals(Objective):
 
     @property
     def fits_densely(self) -> bool:
-        return self.count <= _MOST_DENSE
+        return self.count <= _MOST_DENSE or self.function.structure.is_on_host  # where Jᵀ·w costs as much as J
 
     @property
     def is_matrix_free(self) -> bool:
@@ -138,6 +138,8 @@ class Residuals(Objective):
         return lambda v: backward(weighted(forward(v)))
 
     def linearization(self, total: Any) -> DenseLinearization:
+        if self.form is QR and self.function.structure.is_on_host:  # the error of differences must not pass for rank
+            return QR.of(total, self.count).truncated(16 * self.eps ** (2 / 3))
         return self.form.of(total, self.count)
 
     def reduce(self, x: jax.Array, whole: bool = False) -> Any:

@@ -41,12 +41,14 @@ def map_blocks(
 
     Each call holds a fixed number of groups of rows, and computes as many of them as fill a slice of time. On a CPU,
     rows go one by one if they are few and the job is new, since that compiles in half the time, or if they are the
-    rest that a first pass has left.
+    rest that a first pass has left. So they do if the host runs the function.
     """
     devices = [device] if device else jax.local_devices(backend=chosen_platform())
     workers = devices * (max(1, _cores() // len(devices)) if on_cpu() else _IN_FLIGHT)
     share = math.ceil(count / len(workers))
+    is_on_host = program.structure.is_on_host
     is_serial = on_cpu() and (is_rest or not (_series(program.structure).add(next(call_numbers)) or count >= _FEW_ROWS))
+    is_serial |= is_on_host
     rounded = 2**30 if is_serial else 2 ** math.ceil(math.log2(share))  # so that similar counts compile once
     result_values = max(1, sum(spec.size for spec in program.output))
     rounded = min(rounded, 2 ** (_MOST_RESULT_VALUES // result_values // 2).bit_length())
@@ -54,6 +56,8 @@ def map_blocks(
     group = 1 if is_serial else min(capacity, block_size(row_values))
     capacity //= group
     mapper = _mapper(program.structure, program.shortcuts, group, capacity, settings_key())
+    if is_on_host:  # the last function to use it may have been far quicker
+        mapper.steps = 1
     programs = {each: jax.device_put(program, each) for each in devices if len(devices) > 1 or not on_cpu()}
     idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for device in workers:

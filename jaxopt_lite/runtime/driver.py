@@ -24,7 +24,7 @@ from jaxopt_lite.runtime.devices import on_device
 from jaxopt_lite.runtime.handover import hand_over
 from jaxopt_lite.runtime.implicit import differentiable
 from jaxopt_lite.runtime.loop import Job, Limits, Loop, Solution
-from jaxopt_lite.runtime.pacing import Paced, Series, call_numbers
+from jaxopt_lite.runtime.pacing import SLICE_SECONDS, Paced, Series, call_numbers
 from jaxopt_lite.runtime.packing import Packing
 from jaxopt_lite.status import MOST_BLAMED, RETRY, Count, Counts, Status, has_failed, public
 
@@ -102,6 +102,8 @@ class Slices(NamedTuple):
         leaves = list(map(on_device, leaves))
         small, large = solver.blank(leaves, earlier)
         fresh, status, steps = True, _RUNNING, min(solver.slice.steps, _FIRST_SLICE)
+        if seconds := job.problem.least_seconds:
+            steps = max(1, min(steps, int(SLICE_SECONDS / seconds)))
         nit = 0 if earlier is None else int(earlier.nit) - 1  # the first step repeats the last iteration
         while status == _RUNNING:
             controls = _controls(tol, maxiter, min(nit + (1 if each_iteration else steps), maxiter), fresh)

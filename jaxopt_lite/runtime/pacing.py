@@ -9,10 +9,12 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxopt_lite.compiler.callback import pass_on_interrupt
 from jaxopt_lite.compiler.interpreter import interpreted
+from jaxopt_lite.compiler.program import Program
 from jaxopt_lite.compiler.settings import Function, cache
 
-_SLICE_SECONDS = 0.15  # Python sees Ctrl-C only between calls
+SLICE_SECONDS = 0.15  # Python sees Ctrl-C only between calls
 _FEW_STEPS, _LONGEST = 16, 0.6  # each call maps its working memory anew, so slow steps go together for so many seconds
 _IN_A_ROW, _IN_ALL = 3, 32  # calls, after which more are likely to follow
 
@@ -47,19 +49,25 @@ class Paced:
         try:
             first = np.asarray((results := self.function(*arguments))[0])
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if "KeyboardInterrupt" in str(error):  # which arrived while the program was calling back
-                raise KeyboardInterrupt from None
+            pass_on_interrupt(error)
             raise
         seconds = time.perf_counter() - started
         if self._is_shared and not results[0].is_fully_addressable:  # processes that work together must pause alike
             seconds = float(multihost_utils.broadcast_one_to_all(np.float32(seconds)))
         steps = max(1, steps(first) if callable(steps) else steps)
         rate = steps / seconds
-        self.steps, self.has_run = int(max(1, _SLICE_SECONDS * rate, min(_FEW_STEPS, _LONGEST * rate))), True
+        self.steps, self.has_run = int(max(1, SLICE_SECONDS * rate, min(_FEW_STEPS, _LONGEST * rate))), True
         return first, results
 
 
 def tiered(function: Function) -> Function:
     """`interpreted`, and compiled once its calls with one structure of arguments are a long series."""
     series, numbers = cache(256)(Series), itertools.count()
-    return interpreted(function, lambda *arguments: series(jax.tree.structure(arguments)).add(next(numbers)))
+
+    def prefers_xla(*arguments: Any) -> bool:
+        """Not for a function on the host, which may be slow, and would keep Ctrl-C waiting."""
+        parts = jax.tree.leaves(arguments, lambda part: isinstance(part, Program))
+        is_on_host = any(isinstance(part, Program) and part.structure.is_on_host for part in parts)
+        return not is_on_host and series(jax.tree.structure(arguments)).add(next(numbers))
+
+    return interpreted(function, prefers_xla)

@@ -106,7 +106,7 @@ def test_a_first_band_and_a_first_plot_compile_no_model(compilations, scratch, c
 
 
 def test_ctrl_c_while_numpy_evaluates(monkeypatch, cpu):
-    def interrupt(host, x):
+    def interrupt(host, x, is_probing):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Host, "linearization", interrupt)
