@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jaxopt_lite.compiler.host_call import PROBING
 from jaxopt_lite.compiler.settings import standard_modes
+from jaxopt_lite.compiler.tracing import call_given, stage
 from jaxopt_lite.display.drawing import (
     COLORS,
     add_legend,
@@ -250,10 +252,10 @@ def _landscape(fun: Callable[..., Any], runs: Any, args: Any, limits: Any) -> tu
         raise ValueError(f"limits is {limits.tolist()}. Give a (low, high) pair for each of the 2 parameters.")
     run = next(iter(runs.values()))
     x, names = (run.params, run.names) if isinstance(run, Fit) else (run.x, names_of(run.x))
-    flat, unravel = ravel_pytree(x)
+    (flat, unravel), function = ravel_pytree(x), stage(call_given, x, fun, *args).taking(PROBING)
 
     def cost(point: jax.Array) -> jax.Array:
-        values = ravel_pytree(fun(unravel(point), *args))[0]
+        values = ravel_pytree(function(unravel(point)))[0]
         return values[0] if values.size == 1 else jnp.sum(abs(values) ** 2) / 2
 
     grid = np.meshgrid(*(np.linspace(start, stop, _GRID) for start, stop in limits))

@@ -1,11 +1,12 @@
 """What a solver returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxopt_lite.compiler.control_flow import STATIC
 from jaxopt_lite.display.table import Summary
 from jaxopt_lite.status import OnDemand, Outcome, Status, tally
 
@@ -48,6 +49,7 @@ class Result(Outcome):
     state: Any = None
     _bounds: tuple[Any, Any] | None = None  # the lower and upper limits of the flattened `x`, for `uncertainty`
     _blame: Any = OnDemand(None)
+    _note: str = field(metadata=STATIC, default="")  # on a function that JAX could not trace
 
     def _describe(self, indices: list[int]) -> list[str]:
         leaves, found = jax.tree.leaves_with_path(self.x), []
@@ -65,8 +67,9 @@ class Result(Outcome):
         return self._report()._repr_html_() if is_readable(self) else None
 
     def _report(self) -> Summary:
+        notes = self._note.splitlines()
         if self.status.ndim:
-            return Summary.of(_ranges(self.x, np.asarray(self.success)), batch_notes(self.status, "solves"))
+            return Summary.of(_ranges(self.x, np.asarray(self.success)), batch_notes(self.status, "solves") + notes)
         leaves = jax.tree.leaves(self.x)
         if sum(leaf.size for leaf in leaves) > _MOST_ROWS:
             table = _ranges(self.x, np.True_)
@@ -75,7 +78,9 @@ class Result(Outcome):
             table = [["parameter", "value", ""], *([*row, ""] for row in zip(names_of(self.x), values, strict=True))]
         counts = f"iterations: {int(self.nit):,}", f"evaluations: {int(self.nfev):,}"
         status = Status(int(self.status))
-        return Summary.of(table, [f"cost: {float(self.cost):.8g}", *counts, f"status: {status.name}", self.message])
+        return Summary.of(
+            table, [f"cost: {float(self.cost):.8g}", *counts, f"status: {status.name}", self.message, *notes]
+        )
 
 
 def is_readable(outcome: Any) -> bool:

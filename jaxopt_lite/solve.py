@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lite.compiler.platform import full_precision
-from jaxopt_lite.compiler.settings import callers_modes, standard_modes
+from jaxopt_lite.compiler.program import Program
+from jaxopt_lite.compiler.settings import standard_modes
 from jaxopt_lite.compiler.tracing import stage
+from jaxopt_lite.compiler.user import call_user
 from jaxopt_lite.controls import run
+from jaxopt_lite.fitting.scipy_options import apart, is_jacobian, translate
 from jaxopt_lite.inputs.bounds import as_problem, require_inside
 from jaxopt_lite.inputs.options import Controls, as_cost, as_loss, as_mode
 from jaxopt_lite.inputs.pytrees import as_start
@@ -41,15 +43,16 @@ def minimize(
     fixed: Any = None,
     tol: float | None = None,
     maxiter: int | None = None,
-    jac: str | bool | None = "auto",
+    jac: str | bool | Callable[..., Any] | None = "auto",
     history: bool = False,
     progress: bool = False,
     callback: Callable[[Result], Any] | None = None,
+    **scipy_options: Any,
 ) -> Result:
     """Find a local minimum of a scalar function.
 
     Args:
-        fun: The cost `fun(x, *args)`, written with `jax.numpy`.
+        fun: The cost `fun(x, *args)`. One that JAX cannot trace runs on the host, with finite differences.
         x0: The start: a number, a list of numbers, an array or any pytree. Its dtype sets the precision.
         args: Further arguments of `fun`.
         method: `"lbfgs"`, `"bfgs"`, `"newton"` or `"gd"`, an object that configures one, or an optax transformation.
@@ -59,10 +62,12 @@ def minimize(
         tol: The relative accuracy to reach: 1e-8 in float64 and 1e-5 in float32. 0 runs all of `maxiter`.
         maxiter: The most iterations to make: 1,000 for Newton, and otherwise 10,000.
         jac: How to differentiate: `"auto"`, `"forward"`, `"reverse"` or `"finite"`. SciPy's `"2-point"`,
-            `"3-point"`, `"cs"`, None and False mean `"auto"`, which is exact where it can be.
+            `"3-point"`, `"cs"`, None and False mean `"auto"`, which is exact where it can be. A function
+            `jac(x, *args)` is used if JAX cannot trace `fun`. True says that `fun` returns its gradient too.
         history: Whether to record each iterate and its cost in `result.history`.
         progress: Whether to show a progress bar. It needs tqdm.
         callback: Called with the result so far after each iteration. A true return value stops the solve.
+        scipy_options: SciPy's limits set `maxiter`, and those that tune its methods change nothing.
 
     Examples:
         >>> import jaxopt_lite as jl
@@ -70,11 +75,13 @@ def minimize(
         >>> print(result.success, result.x.round(6))
         True [1. 1.]
     """
+    method, maxiter = translate("minimize", method, maxiter, scipy_options)
+    fun, jac = apart(fun, jac)
     x0, args, box = as_problem(x0, args, bounds, fixed, pairs=True)
     problem = Objective(stage(call_cost, x0, fun, *args), x0, box, as_mode(jac))
     method = Transformation.of(method, problem) if is_transformation(method) else resolve(method, Descent)
     problem = with_sparsity(problem) if isinstance(method, Newton) else problem
-    return run(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
+    return run(problem, method, _presenter(problem, jac), Controls(tol, maxiter, history, progress, callback))
 
 
 @standard_modes
@@ -91,15 +98,16 @@ def least_squares(
     loss_axis: int | None = None,
     tol: float | None = None,
     maxiter: int | None = None,
-    jac: str | bool | None = "auto",
+    jac: str | bool | Callable[..., Any] | None = "auto",
     history: bool = False,
     progress: bool = False,
     callback: Callable[[Result], Any] | None = None,
+    **scipy_options: Any,
 ) -> Result:
     """Find a local minimum of half the sum of squared residuals.
 
     Args:
-        fun: The residuals `fun(x, *args)`, written with `jax.numpy`: an array or any pytree.
+        fun: The residuals `fun(x, *args)`: an array or any pytree.
         method: `"lm"` (Levenberg-Marquardt) or `"gauss-newton"`, or the method's object.
         bounds: A `Bounds`, or `(lower, upper)`. The start must lie within them.
         loss: `"linear"`, or a robust one: `"soft_l1"`, `"huber"`, `"cauchy"` or `"arctan"`, as SciPy defines them.
@@ -117,12 +125,15 @@ def least_squares(
         >>> print(jl.least_squares(lambda p: p[0] + p[1] * x - y, [0, 0]).x)
         [0.9 1.4]
     """
+    method, maxiter = translate("least_squares", method, maxiter, scipy_options)
+    if is_jacobian(args, fun):
+        args, jac = (), args
     x0, args, box = as_problem(x0, args, bounds, fixed)
     require_inside(box, x0, "x0")
     function = stage(call_residuals, x0, fun, *args)
     problem = Residuals(function, x0, box, as_mode(jac), as_loss(loss, f_scale, loss_axis, function.output))
     problem, method = with_sparsity(problem), resolve(method, TrustRegion)
-    return run(problem, method, partial(_result, problem.box), Controls(tol, maxiter, history, progress, callback))
+    return run(problem, method, _presenter(problem, jac), Controls(tol, maxiter, history, progress, callback))
 
 
 @standard_modes
@@ -135,15 +146,16 @@ def root(
     bracket: Any = None,
     tol: float | None = None,
     maxiter: int | None = None,
-    jac: str | bool | None = "auto",
+    jac: str | bool | Callable[..., Any] | None = "auto",
     history: bool = False,
     progress: bool = False,
     callback: Callable[[Result], Any] | None = None,
+    **scipy_options: Any,
 ) -> Result:
     """Solve `fun(x, *args) = 0`.
 
     Args:
-        fun: The equations, written with `jax.numpy`: a number, an array or any pytree.
+        fun: The equations: a number, an array or any pytree.
         method: `"newton"`, or `"lm"` or `"gauss-newton"`, which also take more or fewer equations than unknowns.
         bracket: For one unknown, in place of `x0` and `method`: two points at which `fun` has opposite signs. The
             search then needs no derivative, stays between them, and always finds the sign change. A jump or a pole
@@ -156,7 +168,8 @@ def root(
         >>> print(f"{jl.root(lambda x: x**2 - 2, 1).x:.12f} {jl.root(lambda x: x**2 - 2, bracket=(-5, 0)).x:.6f}")
         1.414213562373 -1.414214
     """
-    method = resolve(method, (Newton, TrustRegion))
+    method, maxiter = translate("root", method, maxiter, scipy_options)
+    (fun, jac), method = apart(fun, jac), resolve(method, (Newton, TrustRegion))
     if bracket is not None:
         ends = as_start(bracket, "bracket")
         if np.shape(ends) != (2,):
@@ -171,23 +184,33 @@ def root(
     return run(
         with_sparsity(problem),
         method,
-        partial(_result, problem.box),
+        _presenter(problem, jac),
         Controls(tol, maxiter, history, progress, callback),
     )
 
 
-def _result(box: Box, solution: Solution) -> Result:
-    return Result(*solution[:7], None, tuple(box) if box.bounded else None, solution.blame)
+def _presenter(problem: Objective, jac: Any) -> Callable[[Solution], Result]:
+    return partial(_result, problem.box, guided(problem.function, problem.box, jac))
+
+
+def guided(function: Program, box: Box, jac: Any) -> str:
+    """If the host runs the function, give it the bounds and `jac`, and return the note on that."""
+    if (host := function.host()) is None:
+        return ""
+    host.guide(slice(1), jac, box)
+    return host.note
+
+
+def _result(box: Box, note: str, solution: Solution) -> Result:
+    return Result(*solution[:7], None, tuple(box) if box.bounded else None, solution.blame, note)
 
 
 def call_cost(x: Any, fun: Callable[..., Any], *args: Any) -> jax.Array:
-    with full_precision(), callers_modes():
-        return as_cost(fun(x, *args))
+    return as_cost(call_user(fun, x, *args))
 
 
 def call_residuals(x: Any, fun: Callable[..., Any], *args: Any) -> Any:
-    with full_precision(), callers_modes():
-        residuals = fun(x, *args)
+    residuals = call_user(fun, x, *args)
     if not any(jnp.size(leaf) for leaf in jax.tree.leaves(residuals)):
         raise ValueError(
             "fun returned no residuals. Check that it has a return statement, and that the data is not empty."

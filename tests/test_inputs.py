@@ -321,8 +321,8 @@ def test_x_has_the_structure_and_dtypes_of_the_start():
         ({"sigma": 1, "noise": "poisson"}, ValueError, "Leave out sigma"),
         ({"nan_policy": "propagate"}, ValueError, "nan_policy='propagate'"),
         ({"xdata": pd.Series(LINE_X)[::-1], "ydata": pd.Series(LINE_Y)}, ValueError, "another order"),
-        ({"ftol": 1e-9}, TypeError, "Write tol="),
-        ({"full_output": True}, TypeError, "fit.nfev"),
+        ({"args": (1,)}, TypeError, "functools.partial"),
+        ({"maxfev": 9, "maxiter": 9}, TypeError, "maxfev is SciPy's name"),
         ({"method": "newton"}, ValueError, "'gauss-newton', 'lm'"),
     ],
 )

@@ -12,12 +12,13 @@ from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.compiler.program import Program
 from jaxopt_lite.compiler.settings import standard_modes
-from jaxopt_lite.compiler.tracing import call, stage
+from jaxopt_lite.compiler.tracing import call_given, stage
 from jaxopt_lite.fitting.block import block_errors, restricted
 from jaxopt_lite.fitting.covariance import MOST_PARAMETERS, Errors, Factor, least_squares_errors, require_room
 from jaxopt_lite.fitting.fit import Fit, Noise
 from jaxopt_lite.fitting.model import Model
 from jaxopt_lite.fitting.nonlinearity import Evidence
+from jaxopt_lite.fitting.scipy_options import apart
 from jaxopt_lite.fitting.statistics import Statistics
 from jaxopt_lite.inputs.arrays import is_traced
 from jaxopt_lite.inputs.options import as_loss, as_mode
@@ -29,7 +30,7 @@ from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.problems.sparsity import with_sparsity
 from jaxopt_lite.result import Result, names_of
 from jaxopt_lite.runtime.implicit import differentiated_as
-from jaxopt_lite.solve import call_cost, call_residuals
+from jaxopt_lite.solve import call_cost, call_residuals, guided
 from jaxopt_lite.status import Status, has_failed
 
 _MOST_GRADIENTS = 2**26  # entries, for `of`: about 3 GB of work space
@@ -47,7 +48,7 @@ def uncertainty(
     loss: str = "linear",
     f_scale: float = 1.0,
     loss_axis: int | None = None,
-    jac: str | bool | None = "auto",
+    jac: str | bool | Callable[..., Any] | None = "auto",
 ) -> Fit:
     """The errors of a solution, as a `Fit` whose parameters are named after their places in `result.x`.
 
@@ -76,12 +77,13 @@ def uncertainty(
         raise ValueError(f'kind={kind!r} is not one of "residuals" and "nll".')
     if not isinstance(result, Result):
         raise TypeError(f"result is a {type(result).__name__}. Give what least_squares or minimize returned.")
+    fun, jac = apart(fun, jac)
     x, mode, box = result.x, as_mode(jac), Box(*result._bounds or ())
     chosen = None if of is None else _chosen(of, x)
     shown = x if chosen is None else chosen.output
     require_room(_count(shown), "uncertainty", "Choose some with of=lambda x: ...")
     function = stage(call_cost if kind == "nll" else call_residuals, x, fun, *as_args(args))
-    robust = as_loss(loss, f_scale, loss_axis, function.output)
+    robust, note = as_loss(loss, f_scale, loss_axis, function.output), guided(function, box, jac)
     if kind == "nll":
         problem = Objective(function, x, box, mode)
     else:
@@ -96,7 +98,7 @@ def uncertainty(
         )
     noise = "likelihood" if kind == "nll" else "robust" if robust else "gaussian"
     names, shapes = tuple(names_of(shown)), tuple(leaf.shape for leaf in jax.tree.leaves(shown))
-    model = _TreeModel(names, tuple(range(len(names))), jax.tree.structure(shown), shapes)
+    model = _TreeModel(names, tuple(range(len(names))), jax.tree.structure(shown), shapes, note=note)
     fields = (
         params,
         cov,
@@ -122,7 +124,7 @@ def _count(tree: Any) -> int:
 def _chosen(of: Any, x: Any) -> Program:
     if not callable(of):
         raise TypeError(f"of is a {type(of).__name__}. Give a function of x, such as lambda x: x[:3].")
-    chosen = stage(call, x, of)
+    chosen = stage(call_given, x, of)
     if not _count(chosen.output) or any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(chosen.output)):
         raise ValueError("of must return real floating-point values, and at least one.")
     if (size := _count(chosen.output) * _count(x)) > _MOST_GRADIENTS:

@@ -189,24 +189,16 @@ def test_the_cache_keeps_no_data_alive():
     assert [reference() for reference in references] == [None, None]
 
 
-@pytest.mark.parametrize(
-    ("model", "line", "remedy"),
-    [
-        (lambda x, a: np.exp(a * x), "np.exp(a * x)", "jnp.exp in place of np.exp"),
-        (lambda x, a: math.exp(a) * x, "math.exp(a) * x", "jnp.exp in place of math.exp"),
-        (lambda x, a: x if a > 0 else -x, "x if a > 0", "jnp.where(condition"),
-    ],
-)
-def test_an_untraceable_model_is_shown_its_line(model, line, remedy):
-    with pytest.raises(TypeError, match=r"jax\.numpy") as error:
-        jl.curve_fit(model, LINE_X, LINE_Y)
-    assert all(part in str(error.value) for part in (line, remedy, "test_tracing.py"))
+def test_an_untraceable_function_is_shown_its_line_where_the_host_cannot_run_it():
+    with pytest.raises(TypeError, match=r"(?s)jax\.numpy.*test_tracing\.py.*jnp\.exp in place of math\.exp"):
+        jl.batch(lambda row: math.exp(row), LINE_X)
 
 
 def test_numpy_may_touch_the_data_alone_but_not_change_it():
     y = np.exp(LINE_Y)
     result = jl.least_squares(lambda p, y: (line(LINE_X, *p) - np.log(y))[y > 0], [0, 0], args=(y,))
     assert_allclose(result.x, LINE_PARAMS)
-    with pytest.raises(ValueError, match="read-only"):
-        jl.least_squares(lambda p, y: p - np.log(y, out=np.asarray(y)), 0.0, args=(y,))
+    assert "host" not in str(result)
+    result = jl.least_squares(lambda p, y: p - np.log(y, out=np.asarray(y)), 0.0, args=(y,))
+    assert_allclose(result.x, np.mean(LINE_Y))
     assert_allclose(y, np.exp(LINE_Y))
