@@ -21,6 +21,7 @@ from scipy.integrate import solve_ivp
 
 import jaxopt_lite as jl
 from jaxopt_lite.compiler import user
+from jaxopt_lite.compiler.tracing import stage
 from jaxopt_lite.compiler.user import call_user
 
 X = np.linspace(0, 4, 50)
@@ -159,6 +160,27 @@ def test_call_user_takes_any_pytree_under_any_transformation():
     args = {"area": jnp.array([1.0, 2.0]), "rates": jnp.array([0.5, 1.5])}, X[1:7].reshape(2, 3)
     found, exact = total(np, call_user)(*args), total(jnp, lambda f, *args: f(*args))(*args)
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5), found, exact)
+
+
+def test_a_caller_may_mix_traced_and_untraceable_functions():
+    def caller(p, rows, functions):
+        tied = [call_user(function, p) for function in functions[:2]]
+        return jax.vmap(lambda x: call_user(functions[2], x, *tied))(rows)
+
+    def model(x, a, b):
+        assert x.min() > 1 and a > 2  # so no stand-in would do
+        return a * np.sqrt(x) + b
+
+    rows = X[-6:].reshape(2, 3)
+    for k in 1.0, 2.0:
+        program = stage(caller, np.float64(3), rows, (lambda p, k=k: k * math.fabs(p), jnp.square, model))
+        assert_allclose(jax.jvp(program, (3.0,), (1.0,)), [3 * k * rows**0.5 + 9, k * rows**0.5 + 6])
+
+
+def test_gaps_do_not_hide_the_start():
+    calls = []
+    jl.curve_fit(counted(decay, calls), np.where(X[3] == X, np.nan, X), Y, [2, 1.5, 0.4], nan_policy="omit")
+    assert calls[0] == (2, 1.5, 0.4)
 
 
 def test_the_function_stays_within_the_bounds():

@@ -109,7 +109,9 @@ class Program:
 
     def host(self, function: Any = None) -> HostFunction | None:
         """How this user's function, or else the last that JAX could not trace, is run. None if it was traced."""
-        hosts = filter(None, map(HostFunction.of, self.data[::-1])) if self.structure.is_on_host else ()
+        if not self.structure.is_on_host:
+            return None
+        hosts = filter(None, map(HostFunction.of, self.data[::-1]))
         return next((host for host in hosts if function is None or host.function is function), None)
 
     @property

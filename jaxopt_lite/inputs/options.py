@@ -58,12 +58,11 @@ def as_count(value: Any, name: str, least: int) -> Any:
 
 def as_mode(jac: Any) -> str:
     """SciPy's values all ask for the best that we can find. A function serves only where JAX cannot trace."""
-    is_scipys = (
-        jac is None or jac is False or callable(jac) or (type(jac) is str and jac in ("2-point", "3-point", "cs"))
-    )
-    if not (is_scipys or (isinstance(jac, str) and jac in MODES)):
-        raise ValueError(f"jac={jac!r} is not a function or one of {', '.join(map(repr, MODES))}. Leave it out.")
-    return "auto" if is_scipys else jac
+    if type(jac) is str and jac in MODES:
+        return jac
+    if jac is None or jac is False or callable(jac) or (type(jac) is str and jac in ("2-point", "3-point", "cs")):
+        return "auto"
+    raise ValueError(f"jac={jac!r} is not a function or one of {', '.join(map(repr, MODES))}. Leave it out.")
 
 
 def as_loss(name: Any, f_scale: Any, axis: Any = None, residuals: Any = ()) -> Loss | None:

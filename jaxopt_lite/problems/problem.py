@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.compiler.control_flow import STATIC
@@ -32,7 +33,7 @@ class Problem:
     @property
     def count(self) -> int:
         """The number of parameters."""
-        return sum(leaf.size for leaf in jax.tree.leaves(self.x0))
+        return self.x0.size if type(self.x0) is np.ndarray else sum(leaf.size for leaf in jax.tree.leaves(self.x0))
 
     @property
     def work(self) -> int:

@@ -15,6 +15,8 @@ from jaxopt_lite.compiler.graph import Node, lift
 
 def across_gaps(function: Callable[[jax.Array], jax.Array], params: jax.Array) -> jax.Array:
     """`function(params)`, with derivatives that its NaN values do not spoil."""
+    if not isinstance(params, jax.core.Tracer):  # a rehearsal, which must reach the function with these numbers
+        return function(params)
     graph, constants = lift(jax.make_jaxpr(function)(params))
     true = graph.walk(graph.sources([params], constants))
 
