@@ -45,7 +45,10 @@ def report(fit: Any, level: float, method: str) -> Summary:
         table.append([name, value, *errors, ", ".join(mark for mark, applies in marks.items() if applies)])
     overall = {label: np.asarray(value).item() for label, value in fit.overall().items()}
     figures = [f"{label}: {value:{',' if isinstance(value, int) else '.8g'}}" for label, value in overall.items()]
-    return Summary.of(table, [*more, *figures, *([] if fit.groups else _correlations(fit)), fit.message])
+    return Summary.of(
+        table,
+        [*more, *figures, *([] if fit.groups else _correlations(fit)), fit.message, *fit._model.note.splitlines()],
+    )
 
 
 def _group_report(fit: Any) -> Summary:
@@ -86,7 +89,12 @@ def _batch_report(fit: Any) -> Summary:
 def _batch_notes(fit: Any) -> list[str]:
     succeeded, *failed = failures(fit) if fit.groups else batch_notes(fit.status, "fits")
     places = (lambda fits: f"In {some_groups(fit, fits)}") if fit.groups else lambda fits: f"{np.sum(fits):,}"
-    return [succeeded, *(f"{places(fits)}: {note}" for note, fits in doubts(fit, together=False)), *failed]
+    return [
+        succeeded,
+        *(f"{places(fits)}: {note}" for note, fits in doubts(fit, together=False)),
+        *failed,
+        *fit._model.note.splitlines(),
+    ]
 
 
 def doubts(fit: Any, together: bool = True) -> Iterator[tuple[str, np.ndarray]]:

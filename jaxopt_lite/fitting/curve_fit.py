@@ -19,7 +19,8 @@ from jaxopt_lite.fitting.observations import Fitted, observe
 from jaxopt_lite.fitting.orthogonal import as_sigma_x
 from jaxopt_lite.fitting.parameters import as_parameters
 from jaxopt_lite.fitting.recipe import Recipe
-from jaxopt_lite.fitting.scipy_options import translate
+from jaxopt_lite.fitting.refit import solved_problem
+from jaxopt_lite.fitting.scipy_options import in_full, translate
 from jaxopt_lite.fitting.sharing import fit_globally
 from jaxopt_lite.fitting.signature import call_model, labels_read, map_predictors
 from jaxopt_lite.fitting.snapshot import frozen
@@ -52,16 +53,17 @@ def curve_fit(
     method: Any = "lm",
     tol: float | None = None,
     maxiter: int | None = None,
-    jac: str | bool | None = "auto",
+    jac: str | bool | Callable[..., Any] | None = "auto",
     history: bool = False,
     progress: bool = False,
     callback: Callable[[Fit], Any] | None = None,
+    full_output: bool = False,
     **scipy_options: Any,
-) -> Fit:
+) -> Any:
     """Fit a model to data, and estimate the covariance of its parameters.
 
     Args:
-        f: The model `f(xdata, a, b, ...)`, written with `jax.numpy`.
+        f: The model `f(xdata, a, b, ...)`. One that JAX cannot trace runs on the host, with finite differences.
         xdata: The predictor. Several may be a tuple, the rows of an array, a dict or a DataFrame.
         ydata: The measurements, real or complex, in the shape that `f` returns. One number stands for all, as 0
             does where `f` returns misfits.
@@ -84,7 +86,7 @@ def curve_fit(
         starts: Further starts, of which the best converged fit wins: `"auto"` for that of the search, an array with one
             to a row, or how many to spread. 0 allows no search after a failure. `progress` then counts starts, and
             `callback` gets the best fit so far after each.
-        scipy_options: `maxfev` and `max_nfev` set `maxiter`, and `check_finite` changes nothing.
+        full_output: Whether to return SciPy's `(popt, pcov, infodict, mesg, ier)` in place of the `Fit`.
 
     The other arguments are those of `least_squares`.
 
@@ -94,11 +96,13 @@ def curve_fit(
         >>> print(fit.params, fit.stderr.round(3))
         [0.9 1.4] [1.212 0.648]
     """
-    maxiter = translate(scipy_options, maxiter) if scipy_options else maxiter
-    method = resolve("lm" if method in (None, "trf", "dogbox") else method, TrustRegion)
+    method, maxiter = translate("curve_fit", method, maxiter, scipy_options)
+    method = resolve(method, TrustRegion)
     robust, omit, poisson = as_loss(loss, f_scale), omits(nan_policy), _is_poisson(noise, sigma, loss)
     if by is None and shared is not None:
         raise ValueError("shared names what groups have in common. Say with by= which group each row belongs to.")
+    if by is not None and full_output:
+        raise ValueError("full_output is for one curve, and not for groups. Keep the Fit whole.")
     earlier = p0 if by is not None and isinstance(p0, GroupedFit) else None
     parameters = as_parameters(f, p0 if earlier is None else typical(earlier), bounds, fixed)
     names, free, start, box, values, _, shapes, ties, _ = parameters
@@ -121,9 +125,8 @@ def curve_fit(
         sigma_x = as_sigma_x(sigma_x, xdata, omit, x_gaps)
     known_scale = poisson or (bool(absolute_sigma) and robust is None)
     errors = Noise("robust" if robust else noise, sigma is not None, known_scale)
-    recipe = Recipe(
-        arranged, parameters, labels, errors, method, starts, Controls(tol, maxiter, history, progress, callback)
-    )
+    controls = Controls(tol, maxiter, history, progress, callback)
+    recipe = Recipe(arranged, parameters, labels, errors, method, jac, starts, controls)
     options = sigma_x, has_gaps, box, robust, as_mode(jac)
     if by is not None:
         data = Fitted(xdata, observe(ydata, sigma, x_gaps, omit, poisson), *options)
@@ -138,7 +141,8 @@ def curve_fit(
         ydata = as_floats(ydata, "ydata") + np.zeros(function.output.shape, function.output.dtype)
     if isinstance(ydata, jax.core.Tracer) and ydata.dtype.kind in "iu":  # as float64, frames take twice the traffic
         ydata = ydata.astype(jnp.finfo(jnp.result_type(function.output.dtype, start)).dtype)
-    return recipe.fit(Fitted(xdata, observe(ydata, sigma, x_gaps, omit, poisson), *options), (model, function))
+    fit = recipe.fit(Fitted(xdata, observe(ydata, sigma, x_gaps, omit, poisson), *options), (model, function))
+    return in_full(fit, solved_problem(fit)) if full_output else fit
 
 
 def _is_poisson(noise: str, sigma: Any, loss: str) -> bool:

@@ -15,6 +15,7 @@ from jaxopt_lite.compiler.interpreter import interpreted
 from jaxopt_lite.compiler.program import Program
 from jaxopt_lite.compiler.settings import standard_methods
 from jaxopt_lite.compiler.tracing import is_eager, stage
+from jaxopt_lite.compiler.user import call_user
 from jaxopt_lite.display.extras import import_extra
 from jaxopt_lite.display.report import doubts, report
 from jaxopt_lite.display.table import Summary, join
@@ -414,8 +415,11 @@ class Fit(Outcome):
 
     def _solved(self, of: Any) -> tuple[Objective, Program]:
         """The problem of one fit, and as a function of its parameters the flat values of `of`, or of all."""
-        quantities = self._trace(of or self._model.complete, read=self._read)
+        quantities = self._quantities(of)
         return solved_problem(self), of_free(quantities, self.params, self._free, self._read)
+
+    def _quantities(self, of: Any) -> Program:
+        return self._trace(of or (self._model.complete if getattr(self._model, "tied", ()) else _same), read=self._read)
 
     def _map(self, function: Callable[..., Any], *arrays: Any, where: Any, is_serial: bool = False) -> Any:
         """`function(fit, *rows)` for each fit of a batch. Outside `where`, the results may be anything."""
@@ -437,7 +441,7 @@ class Fit(Outcome):
     def _of_all(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """A user's function, as one of all the parameters and of what the model has read."""
         model, function = self._model, by_names(fn, self._model)
-        return lambda params, *read: function(model.complete(params, *read))
+        return lambda params, *read: call_user(function, model.complete(params, *read))
 
     @property
     def _t_dof(self) -> jax.Array:
@@ -451,12 +455,18 @@ class Fit(Outcome):
 
     def _trace(self, function: Callable[..., Any], *args: Any, read: Sequence[Any] = ()) -> Program:
         """`function(params, *args, *read)`, for one fit of a batch."""
-        params = jax.ShapeDtypeStruct(self.params.shape[-1:], self.params.dtype)
+        params: Any = jax.ShapeDtypeStruct(self.params.shape[-1:], self.params.dtype)
         read = [jax.ShapeDtypeStruct(a.shape[self.params.ndim - 1 :], a.dtype) for a in read]
+        if self._model.note and is_readable(self) and self.params.size:  # the host must first call it with numbers
+            params = np.asarray(self.params).reshape(-1, len(self.names))[np.argmax(np.asarray(self.success))]
         return stage(_call, (params, read), function, *args)
 
     def _propagate(self, function: Callable[..., Any], *args: Any, read: Sequence[Any] = ()) -> Estimate:
         return _propagate(self._trace(function, *args, read=read), self.params, self._free, read, self._statistics)
+
+
+def _same(params: jax.Array, *read: Any) -> jax.Array:
+    return params
 
 
 def _call(varied: tuple[jax.Array, list[Any]], function: Callable[..., Any], *args: Any) -> Any:

@@ -112,7 +112,7 @@ class GlobalFit(GroupedFit):
     def _solved(self, of: Any) -> tuple[Objective, Program]:
         f, params, free = self._model.function([array[0] for array in self._read]), self.params, self._model.free  # type: ignore[attr-defined]
         pool = Pool.of(f, self._grouping, params[0], free, tuple(self._is_shared[self._free].tolist()), self._noise)
-        problem, each = pool.problem(params[:, self._free]), self._trace(of or self._model.complete, read=self._read)
+        problem, each = pool.problem(params[:, self._free]), self._quantities(of)
 
         def quantities(x: jax.Array) -> jax.Array:
             return jax.vmap(each)(expand(pool.table(x), free, params), list(self._read)).ravel()

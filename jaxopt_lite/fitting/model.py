@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_lite.compiler.host_function import HostFunction, Witness
 from jaxopt_lite.compiler.interpreter import interpreted
 from jaxopt_lite.compiler.program import Program, Structure
 from jaxopt_lite.compiler.settings import cache
@@ -38,6 +39,7 @@ class Model:
 
     names: tuple[str, ...]
     free: tuple[int, ...]  # the places of those that are not fixed
+    note: str = field(default="", kw_only=True, compare=False)  # on a function that JAX could not trace
 
     @functools.cached_property
     def places(self) -> dict[str, np.ndarray]:
@@ -91,18 +93,23 @@ class CurveModel(Model):
 
     f: Snapshot
     labels: tuple[Hashable, ...] | None  # of the columns that it reads
-    trace: "_Trace | None" = field(compare=False)  # None if the function read traced values
+    trace: "_Trace | Witness | None" = field(compare=False)  # None if the function read traced values
     shapes: Shapes = ()
     tied: tuple[int, ...] = ()
 
     @classmethod
     def traced(
-        cls, f: Any, parameters: Parameters, labels: Any, xdata: Any, has_gaps: bool
+        cls, f: Any, parameters: Parameters, labels: Any, xdata: Any, has_gaps: bool, jac: Any = None
     ) -> tuple["CurveModel", Program]:
         """The model, and its values at `xdata` as a function of the free parameters."""
-        names, free, start, _, values, _, shapes, ties, _ = parameters
+        names, free, start, box, values, _, shapes, ties, _ = parameters
         inputs = xdata, (values, free, has_gaps) if values is not None or has_gaps else None
         program = stage(call_model, start, f, *inputs)
+        tied = tuple(sorted({int(i) for name, *_ in ties for i in places_of(shapes)[name].flat})) if ties else ()
+        if host := guided_host(program, f, jac, box, free):
+            snapshot = Snapshot(f, 2**22)
+            host.restored = functools.partial(_function_of, snapshot)
+            return cls(names, free, snapshot, labels, host.witness, shapes, tied, note=host.note), program
         # `stage` hands out the same constants for as long as it can prove that nothing has changed.
         known = _last_model(id(program.constants), id(getattr(f, "__code__", None)), labels)
         if known and known[0] is program.constants:
@@ -112,7 +119,6 @@ class CurveModel(Model):
             # The function was given the data itself only if it could not be traced by it.
             kept = jax.tree.map(_shape_of, inputs) if program.data else Snapshot(inputs, 2**62)
             trace = _Trace(_shape_of(start), kept, program.structure, list(map(frozen, program.constants)))
-        tied = tuple(sorted({int(i) for name, *_ in ties for i in places_of(shapes)[name].flat}))
         # The trace holds the parts of arrays that the function uses, so a far larger array is mostly unused.
         model = cls(names, free, Snapshot(f, 2**16 + 4 * size), labels, trace, shapes, tied)
         if trace and size <= 2**16 and all(isinstance(constant, jax.Array) for constant in program.constants):
@@ -131,7 +137,7 @@ class CurveModel(Model):
     def function(self, tracers: Sequence[Any] = ()) -> Any:
         """As it was fitted, in the form that `call_model` takes."""
         f = self.f.restored(tracers)
-        if self.trace is not None and not tracers and not self.trace.matches(f):
+        if self.trace is not None and not tracers and not self.trace.matches(f[0] if self.note and self.shapes else f):
             raise RuntimeError(
                 "The model no longer computes what was fitted: it reads something that has changed, and that a fit "
                 "cannot keep, such as a DataFrame, a random generator or part of a huge array. Restore that, or let "
@@ -143,6 +149,17 @@ class CurveModel(Model):
         values = call_model(params, self.function(tracers), x, None)
         is_constant = values.ndim == 0 and isinstance(x, np.ndarray | jax.Array) and x.ndim == 1
         return jnp.broadcast_to(values, x.shape) if is_constant else values
+
+
+def guided_host(program: Program, f: Any, jac: Any, box: Any, free: tuple[int, ...]) -> HostFunction | None:
+    """If the model runs on the host: that, told of its bounds and of any function for its Jacobian."""
+    if host := program.host(f[0] if type(f) is tuple else f):
+        host.guide(slice(1, None), jac, box, free)
+    return host
+
+
+def _function_of(snapshot: Snapshot) -> Any:
+    return f[0] if type(f := snapshot.restored()) is tuple else f
 
 
 @cache(256)

@@ -31,11 +31,12 @@ class Recipe(NamedTuple):
     labels: Any  # of the columns that it reads
     noise: Noise
     method: Method
+    jac: Any
     starts: Any
     controls: Controls
 
     def traced(self, x: Any, has_gaps: bool) -> tuple[CurveModel, Program]:
-        return CurveModel.traced(self.f, self.parameters, self.labels, x, has_gaps)
+        return CurveModel.traced(self.f, self.parameters, self.labels, x, has_gaps, self.jac)
 
     def curve(self, data: Fitted, function: Program) -> Curve:
         """With the predictors taken as exact."""
@@ -45,7 +46,7 @@ class Recipe(NamedTuple):
 
     def fit(self, data: Fitted, traced: tuple[CurveModel, Program] | None = None, is_quiet: bool = False) -> Fit:
         """If it `is_quiet`, a failure gives no warning."""
-        _, parameters, _, _, method, starts, controls = self
+        _, parameters, _, _, method, _, starts, controls = self
         model, function = traced or self.traced(data.x, data.has_gaps)
         problem, found, restarts, sought = self.curve(data, function), None, starts is None, parameters.sought
         if sought and not problem.is_affine:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxopt_lite.compiler.passes.assertions import NO_ASSERTIONS
 from jaxopt_lite.compiler.tracing import stage
 from jaxopt_lite.fitting.curve import Curve
+from jaxopt_lite.fitting.model import guided_host
 from jaxopt_lite.fitting.observations import Fitted, Observations
 from jaxopt_lite.fitting.orthogonal import orthogonal
 from jaxopt_lite.fitting.signature import call_model
@@ -22,7 +23,8 @@ def curve_at(f: Any, params: Any, free: tuple[int, ...], data: Fitted, noise: An
     params = params if is_traced(params) else jax.device_get(params)
     start, values = params[..., list(free)], None if len(free) == len(params) else params
     extras = (values, free, data.has_gaps) if values is not None or data.has_gaps else None
-    problem = Curve.of(stage(call_model, start, f, data.x, extras), start, values, free, data, noise)
+    guided_host(function := stage(call_model, start, f, data.x, extras), f, None, data.box, free)
+    problem = Curve.of(function, start, values, free, data, noise)
     return problem if data.sigma_x is None else orthogonal(problem, f, data)
 
 

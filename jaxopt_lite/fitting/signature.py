@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lite.compiler.passes.gaps import across_gaps
-from jaxopt_lite.compiler.platform import full_precision
-from jaxopt_lite.compiler.settings import callers_modes
 from jaxopt_lite.compiler.tracing import stage
+from jaxopt_lite.compiler.user import call_user
 from jaxopt_lite.display.table import join
 from jaxopt_lite.fitting.layout import arranged
 from jaxopt_lite.inputs.arrays import as_floats
@@ -115,6 +114,17 @@ class _Columns(Mapping[Hashable, Any]):
         return len(self._labels)
 
 
+class _Table(_Columns):
+    """With all its columns at hand, as a pytree, so that they can reach a model on the host."""
+
+    @classmethod
+    def of(cls, labels: Any, columns: Any) -> "_Table":
+        return cls(labels, dict(zip(labels, columns, strict=True)).__getitem__)
+
+
+jax.tree_util.register_pytree_node(_Table, lambda table: ([table[label] for label in table], tuple(table)), _Table.of)
+
+
 def labels_read(f: Any, xdata: Any, start: Any, extras: Any) -> tuple[Hashable, ...] | None:
     """The columns that the model reads, if `xdata` is a table. Text or gaps in the others must not matter."""
     if type(xdata) is np.ndarray or not has_columns(xdata):
@@ -153,15 +163,10 @@ def call_model(params: jax.Array, f: Any, xdata: Any, extras: Any) -> jax.Array:
         is_float = isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)
         return leaf.astype(jnp.result_type(leaf, params)) if is_float else leaf
 
-    x = (
-        _Columns(xdata, lambda label: prepare(xdata[label]))
-        if type(xdata) is OrderedDict
-        else jax.tree.map(prepare, xdata)
-    )
+    x = jax.tree.map(prepare, _Table.of(xdata, xdata.values()) if type(xdata) is OrderedDict else xdata)
     if type(x) is tuple and len({np.shape(predictor) for predictor in x}) == 1:
         x = (np if all(isinstance(predictor, np.ndarray) for predictor in x) else jnp).stack(x)  # as in SciPy
-    with full_precision(), callers_modes():
-        predicted = f(x, *arguments)
+    predicted = call_user(f, x, *arguments)
     if predicted is None:
         raise TypeError("f returned None. Add a return statement.")
     return jnp.asarray(predicted)
