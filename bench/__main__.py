@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import jax
 
-from bench import batches, curves, laboratory, regression, solvers, sparse, starts, sweep, waits
+from bench import batches, curves, laboratory, numpy_models, regression, solvers, sparse, starts, sweep, waits
 from bench.timing import HEADER
 
 GROUPS = {
@@ -30,6 +30,7 @@ GROUPS = {
     "global": laboratory.global_fits,
     "intervals": laboratory.intervals,
     "errors-in-x": laboratory.errors_in_x,
+    "numpy": numpy_models.numpy_models,
     "fits": batches.fits,
     "straggler": batches.straggler,
     "roots": batches.roots,

@@ -6,7 +6,9 @@
 import contextlib
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxopt_lite.compiler.control_flow import STATIC
 from jaxopt_lite.compiler.fingerprint import fingerprint, outline
 from jaxopt_lite.compiler.graph import lift
 from jaxopt_lite.compiler.host_function import is_array
@@ -24,6 +27,7 @@ from jaxopt_lite.compiler.program import Program, Structure
 from jaxopt_lite.compiler.settings import cache, settings_key
 from jaxopt_lite.compiler.untraceable import TRACER_ERRORS, advice, explain
 from jaxopt_lite.compiler.user import Rehearsed, Script, call_user, stand_in, ticket_for
+from jaxopt_lite.status import Outcome
 
 with jax.core.eval_context():
     _NO_TRANSFORMATION = core.get_opaque_trace_state()
@@ -37,6 +41,18 @@ def is_eager() -> bool:
 def call(x: Any, function: Callable[..., Any], *args: Any) -> Any:
     """The plainest caller for `stage`."""
     return function(x, *args)
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class Partial:
+    """One of our module-level functions, with its first arguments. `stage` sees those, as it cannot in a closure."""
+
+    function: Callable[..., Any] = field(metadata=STATIC)
+    args: tuple[Any, ...]
+
+    def __call__(self, *rest: Any) -> Any:
+        return self.function(*self.args, *rest)
 
 
 def call_given(x: Any, function: Callable[..., Any], *args: Any) -> Any:
@@ -210,9 +226,12 @@ def read_only(leaf: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _is_plain(tree: Any) -> bool:
-    """Whether a pytree is made of containers alone. A user's class has methods, which may read globals."""
-    node = tree.node_data()
-    return node is None or (node[0] in (tuple, list, dict, type(None)) and all(map(_is_plain, tree.children())))
+    """Whether a pytree is made of containers and our own parts. A user's class has methods, which may read globals,
+    and a `Fit` holds the user's model."""
+    if (node := tree.node_data()) is None:
+        return True
+    is_ours = node[0].__module__.startswith("jaxopt_lite.") and not issubclass(node[0], Outcome)
+    return (is_ours or node[0] in (tuple, list, dict, OrderedDict, type(None))) and all(map(_is_plain, tree.children()))
 
 
 @cache(256)

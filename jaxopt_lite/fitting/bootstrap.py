@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxopt_lite.batch import batch
 from jaxopt_lite.compiler.program import Program
-from jaxopt_lite.compiler.tracing import is_eager
+from jaxopt_lite.compiler.tracing import Partial, is_eager
 from jaxopt_lite.controls import run_quietly
 from jaxopt_lite.fitting.curve import Curve
 from jaxopt_lite.inputs.options import Controls, as_count
@@ -26,14 +26,16 @@ def bootstrap(problem: Curve, quantities: Program, dof: Any, tail: Any, samples:
     if (samples := as_count(samples, "samples", 1)) not in _SAMPLES:
         raise ValueError(f"samples is {samples:,}. Give from {_SAMPLES[0]} to {_SAMPLES[-1]:,}.")
 
-    def repeat(key: jax.Array) -> jax.Array:
-        again = replace(problem, observations=problem.observations._replace(values=_simulated(problem, dof, key)))
-        return quantities(run_quietly(again, LevenbergMarquardt(), Controls(None, None, False, False, None)).x)
-
+    repeat = Partial(_repeat, (problem, quantities, dof))
     keys = jax.random.split(jax.random.key(seed), samples)
     values = batch(repeat, keys) if is_eager() else jax.vmap(repeat)(keys)
     xp: Any = np if is_eager() else jnp
     return jnp.asarray(xp.nanquantile(xp.asarray(values), xp.stack([tail, 1 - tail]), axis=0).T, values.dtype)
+
+
+def _repeat(problem: Curve, quantities: Program, dof: Any, key: jax.Array) -> jax.Array:
+    again = replace(problem, observations=problem.observations._replace(values=_simulated(problem, dof, key)))
+    return quantities(run_quietly(again, LevenbergMarquardt(), Controls(None, None, False, False, None)).x)
 
 
 def _simulated(problem: Curve, dof: Any, key: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ from jaxopt_lite.compiler.settings import standard_methods, standard_modes
 from jaxopt_lite.compiler.tracing import is_eager
 from jaxopt_lite.display.table import join
 from jaxopt_lite.fitting.fit import Fit
-from jaxopt_lite.fitting.grouping import Bucket, Grouping
+from jaxopt_lite.fitting.grouping import Bucket, Grouping, filled
 from jaxopt_lite.fitting.nonlinearity import Evidence
 from jaxopt_lite.fitting.refit import curve_at
 from jaxopt_lite.inputs.arrays import is_traced
@@ -59,7 +59,7 @@ class GroupedFit(Fit):
         f, free = self._model.function([array[0] for array in self._read]), self._model.free  # type: ignore[attr-defined]
 
         def evidence(params: jax.Array, *arrays: jax.Array) -> Evidence:
-            return Evidence.of(curve_at(f, params, free, self._grouping.fitted(arrays), self._noise), self._noise)
+            return Evidence.of(curve_at(f, params, free, filled(self._grouping.form, arrays), self._noise), self._noise)
 
         def flags(bucket: Bucket) -> np.ndarray:
             fits = self._at(bucket.groups)
@@ -98,7 +98,7 @@ class GroupedFit(Fit):
 
         def one(fit: Fit, data: Any, *rows: Any) -> Any:
             fit = replace(fit)
-            fit._data = self._grouping.fitted(data.values())
+            fit._data = filled(self._grouping.form, data.values())
             return function(fit, *rows)
 
         def of_bucket(bucket: Bucket) -> Any:

@@ -70,7 +70,7 @@ class Grouping:
         )
 
     def arrays(self, bucket: Bucket) -> list[Any]:
-        """What differs between the groups, with those along the first axis. `fitted` takes one group's part."""
+        """What differs between the groups, with those along the first axis. `filled` takes one group's part."""
         x, sigma_x, observations = self.data.x, self.data.sigma_x, self.data.observations
         xp: Any = jnp if is_traced((x, sigma_x, observations)) else np
 
@@ -88,17 +88,19 @@ class Grouping:
             y, keep = xp.where(keep, y, xp.where(has_any, 1, np.nan).astype(y.dtype)), keep | ~has_any
         return [*predictors, *jax.tree.leaves((y, sigma, keep))]
 
-    def fitted(self, arrays: Any) -> Fitted:
-        rest = iter(arrays)
-        x, sigma_x = jax.tree.map(
-            lambda leaf: leaf if self._row_axis(leaf) is None else next(rest), (self.data.x, self.data.sigma_x)
-        )
-        y, sigma = next(rest), None if self.data.observations.sigma is None else next(rest)
-        return self.data._replace(x=x, sigma_x=sigma_x, observations=Observations(y, sigma, None, next(rest, None)))
+    @property
+    def form(self) -> Fitted:
+        """What all groups have in common, with a blank in the place of each of their `arrays`."""
+        data = self.data
+        x, sigma_x = jax.tree.map(lambda leaf: leaf if self._row_axis(leaf) is None else ..., (data.x, data.sigma_x))
+        observations = Observations(..., None if data.observations.sigma is None else ..., None, ...)
+        return data._replace(x=x, sigma_x=sigma_x, observations=observations)
 
     def alone(self, group: int) -> Fitted:
         """The data of one group, without padding."""
-        return self.fitted([array[0] for array in self.arrays(self._bucket(np.array([group]), self.lengths[group]))])
+        return filled(
+            self.form, [array[0] for array in self.arrays(self._bucket(np.array([group]), self.lengths[group]))]
+        )
 
     def by_group(self, parts: list[Any]) -> Any:
         """Pytrees of arrays, one for each bucket, as one with the groups in order."""
@@ -130,6 +132,15 @@ class Grouping:
             return jax.ShapeDtypeStruct((*leaf.shape[:axis], length, *leaf.shape[axis + 1 :]), leaf.dtype)
 
         return jax.tree.map(like, self.data.x)
+
+
+def filled(form: Fitted, arrays: Any) -> Fitted:
+    """The data of a group. Its arrays end with a mask only if there is a gap or padding."""
+    rest = iter(arrays)
+    x, sigma_x, observations = jax.tree.map(
+        lambda leaf: next(rest, None) if leaf is ... else leaf, (form.x, form.sigma_x, form.observations)
+    )
+    return form._replace(x=x, sigma_x=sigma_x, observations=observations)
 
 
 def _partition(lengths: np.ndarray, may_pad: bool) -> list[tuple[np.ndarray, int]]:

@@ -1,6 +1,7 @@
 """A separate fit for each group of a table."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lite.batch import batch
-from jaxopt_lite.compiler.tracing import is_eager
+from jaxopt_lite.compiler.tracing import Partial, is_eager
 from jaxopt_lite.display.progress import warn
 from jaxopt_lite.display.report import failures
 from jaxopt_lite.fitting.fit import Fit
 from jaxopt_lite.fitting.grouped_fit import GroupedFit
-from jaxopt_lite.fitting.grouping import Bucket, Grouping
+from jaxopt_lite.fitting.grouping import Bucket, Grouping, filled
 from jaxopt_lite.fitting.model import CurveModel
+from jaxopt_lite.fitting.observations import Fitted
 from jaxopt_lite.fitting.orthogonal import orthogonal
 from jaxopt_lite.fitting.parameters import Parameters
 from jaxopt_lite.fitting.recipe import Recipe
@@ -66,7 +68,7 @@ def fit_groups(recipe: Recipe, grouping: Grouping, starts: Any) -> GroupedFit:
     if recipe.controls.callback is not None:
         raise ValueError("The fits of groups run together, and cannot call back. Use progress=True or history=True.")
     model = checked_model(recipe, grouping)
-    fields = solve_groups(recipe, grouping, starts)
+    fields = solve_groups(recipe, grouping, starts, bool(model.note))
     fits = GroupedFit.of(grouping, **fields, _model=model, _noise=recipe.noise)
     if is_eager() and not np.all(fits.success):
         warn(" ".join(failures(fits)))
@@ -83,14 +85,13 @@ def checked_model(recipe: Recipe, grouping: Grouping) -> CurveModel:
     return model
 
 
-def solve_groups(recipe: Recipe, grouping: Grouping, starts: Any) -> dict[str, Any]:
+def solve_groups(recipe: Recipe, grouping: Grouping, starts: Any, is_on_host: bool) -> dict[str, Any]:
     """The arrays of the fits, by the names of their fields."""
     progress, recipe = recipe.controls.progress, recipe._replace(controls=recipe.controls._replace(progress=False))
 
-    def solve(start: Any, *arrays: Any) -> dict[str, Any]:
-        own = recipe._replace(parameters=recipe.parameters._replace(start=start))
-        fit = own.fit(grouping.fitted(arrays), is_quiet=True)
-        return {name: getattr(fit, name) for name in _FIELDS}
+    # Starts are spread over known bounds, and a model on the host is kept within them. A closure leaves them known.
+    is_closed = recipe.starts is not None or is_on_host
+    solve = partial(_solve, recipe, grouping.form) if is_closed else Partial(_solve, (recipe, grouping.form))
 
     def solve_all(bucket: Bucket) -> dict[str, Any]:
         arrays = starts[bucket.groups], *grouping.arrays(bucket)
@@ -101,3 +102,8 @@ def solve_groups(recipe: Recipe, grouping: Grouping, starts: Any) -> dict[str, A
         return jax.tree.map(lambda *rows: np.stack(rows), *map(solve, *arrays))
 
     return grouping.by_group(list(map(solve_all, grouping.buckets)))
+
+
+def _solve(recipe: Recipe, form: Fitted, start: Any, *arrays: Any) -> dict[str, Any]:
+    fit = recipe._replace(parameters=recipe.parameters._replace(start=start)).fit(filled(form, arrays), is_quiet=True)
+    return {name: getattr(fit, name) for name in _FIELDS}

@@ -48,20 +48,27 @@ def intervals(fit: Any, of: Callable[..., Any] | None, level: Any, method: str, 
     if method == "auto" and not (may_be_curved or fit._box.bounded):
         return wald
     wanted = is_fit if method == "profile" else _is_near_bound(fit, quantile) & is_fit
-    stderr, wanted = stderr.reshape(*axes, -1), _spread(wanted, value).reshape(*axes, -1)
+    stderr, wanted = _known(stderr).reshape(*axes, -1), _spread(wanted, value).reshape(*axes, -1)
     if not (may_be_curved or _any(wanted)):
         return wald
-    inputs = stderr, *_thresholds(tail(level), _once(fit, fit._t_dof), axes, method == "auto")
+    deviation = _once(fit, fit._statistics.deviation)
+    if method == "auto" and fit._box.bounded:
+        inputs = deviation, stderr, *_thresholds(tail(level), _once(fit, fit._t_dof), axes)
+    else:
+        inputs = deviation, stderr, *[_once(fit, quantile).repeat(2, axis=-1)] * 2
     if may_be_curved and method == "auto":
         wanted |= fit._map(partial(_is_curved, of=of), *inputs, where=is_fit) & is_fit[..., None]
-    wanted &= (stderr != 0) & jnp.isfinite(_once(fit, fit._statistics.deviation))
+    wanted = wanted & (stderr != 0) & (deviation < np.inf)
     if not _any(wanted):
         return wald
-    ends = fit._map(partial(_profile, of=of), *inputs, wanted, where=wanted.any(axis=-1))
+    ends = fit._map(partial(_profile, of=of), wanted, *inputs, where=wanted.any(axis=-1))
+    ends = jax.tree.map(_known, ends)
     if is_eager() and np.any(ends.drop > _LOWER):
         warn(_lower_minimum(fit, ends))
     # An interval says nothing about an estimate that is itself outside the best one.
-    found = jnp.where((ends.drop > inputs[-1][..., -1] ** 2)[..., None, None], jnp.nan, ends.interval)
+    found = (np if is_eager() else jnp).where(
+        (ends.drop > inputs[-1][..., -1] ** 2)[..., None, None], jnp.nan, ends.interval
+    )
     found = _in_place_of(wald, found, wanted.reshape(value.shape))
     return found if of is not None else _clipped(fit, found)
 
@@ -75,12 +82,17 @@ def _wald(value: jax.Array, stderr: jax.Array, quantile: jax.Array) -> jax.Array
 def _spread(array: Any, like: jax.Array) -> Any:
     """One value for each fit, repeated for each quantity."""
     xp = jnp if is_traced(array) else np
-    return xp.broadcast_to(xp.reshape(array, array.shape + (1,) * (like.ndim - array.ndim)), like.shape)
+    return xp.broadcast_to(_known(array).reshape(array.shape + (1,) * (like.ndim - array.ndim)), like.shape)
+
+
+def _known(array: Any) -> Any:
+    """In NumPy if it can be, whose small operations take a fraction of the time."""
+    return array if is_traced(array) else np.asarray(array)
 
 
 def _once(fit: Any, array: jax.Array) -> Any:
     """A value for each fit, in a last axis of one. A global fit repeats it for each group."""
-    return (array if is_traced(array) else np.asarray(array)).reshape(*fit.status.shape, -1)[..., :1]
+    return _known(array).reshape(*fit.status.shape, -1)[..., :1]
 
 
 def _any(mask: Any) -> bool:
@@ -103,7 +115,7 @@ def _obstacle(fit: Any, method: str) -> str:
 
 
 def _free_part(fit: Any, array: Any) -> Any:
-    return (array if is_traced(array) else np.asarray(array))[..., fit._free]
+    return _known(array)[..., fit._free]
 
 
 def _is_near_bound(fit: Any, quantile: jax.Array) -> Any:
@@ -126,39 +138,38 @@ def _clip(ends: jax.Array, free: Any, lower: jax.Array, upper: jax.Array) -> jax
     return ends.at[..., free, :].set(jnp.clip(ends[..., free, :], lower[..., None], upper[..., None]))
 
 
-def _thresholds(tail: Any, dof: Any, axes: tuple[int, ...], heeds_bounds: bool) -> Thresholds:
+def _thresholds(tail: Any, dof: Any, axes: tuple[int, ...]) -> Thresholds:
     """Those of Feldman and Cousins (1998), for a normal mean that is known to lie beyond a bound.
 
     An estimate cannot stray past the bound, so a nearby truth is seldom rejected from that side. The other tail takes
     the rest of the chance, or a 95 % interval would cover 97.5 %.
     """
-    shares = _SHARES if heeds_bounds else np.full_like(_SHARES, 0.5)
     xp: Any = jnp if is_traced((tail, dof)) else np
     if xp is np:  # few differ, and SciPy takes microseconds for each
         dof, rows = np.unique(np.broadcast_to(dof, (*axes, 1)), return_inverse=True)
         dof = dof[:, None]
-    roots, beyond = (xp.asarray(t_quantile(2 * tail * share, dof)) for share in (1 - shares, shares))
+    roots, beyond = (xp.asarray(t_quantile(2 * tail * share, dof)) for share in (1 - _SHARES, _SHARES))
     table = roots**2 / (beyond + xp.sqrt(xp.maximum(beyond**2 - roots**2, 0))), roots
     return Thresholds(
-        *(a[rows.reshape(axes)] if xp is np else jnp.broadcast_to(a, (*axes, len(shares))) for a in table)
+        *(a[rows.reshape(axes)] if xp is np else jnp.broadcast_to(a, (*axes, len(_SHARES))) for a in table)
     )
 
 
-def _study(fit: Any, stderr: jax.Array, thresholds: tuple[jax.Array, ...], of: Any) -> Study:
-    problem, quantities = fit._solved(of)
-    study = Study(problem, quantities, _once(fit, fit._statistics.deviation)[0], stderr, Thresholds(*thresholds))
+def _study(fit: Any, *inputs: Any, of: Any) -> Study:
+    (problem, quantities), (deviation, stderr, distances, roots) = fit._solved(of), inputs
+    study = Study(problem, quantities, deviation[0], stderr, Thresholds(distances, roots))
     return study if is_eager() else jax.lax.stop_gradient(study)
 
 
 _test, _run = interpreted(is_curved), interpreted(profile)
 
 
-def _is_curved(fit: Any, stderr: jax.Array, *thresholds: jax.Array, of: Any) -> jax.Array:
-    return _test(_study(fit, stderr, thresholds, of))
+def _is_curved(fit: Any, *inputs: Any, of: Any) -> jax.Array:
+    return _test(_study(fit, *inputs, of=of))
 
 
-def _profile(fit: Any, stderr: jax.Array, distances: jax.Array, roots: jax.Array, wanted: jax.Array, of: Any) -> Ends:
-    return _run(_study(fit, stderr, (distances, roots), of), wanted)
+def _profile(fit: Any, wanted: Any, *inputs: Any, of: Any) -> Ends:
+    return _run(_study(fit, *inputs, of=of), wanted)
 
 
 def _bootstrap(fit: Any, of: Any, tail: Any, samples: int, seed: Any) -> jax.Array:
@@ -166,12 +177,13 @@ def _bootstrap(fit: Any, of: Any, tail: Any, samples: int, seed: Any) -> jax.Arr
     return bootstrap(problem, quantities, fit.dof, tail, samples, seed)
 
 
-def _in_place_of(wald: jax.Array, ends: jax.Array, where: Any) -> jax.Array:
+def _in_place_of(wald: jax.Array, ends: Any, where: Any) -> jax.Array:
     """They have no derivative, and NaN says so where zero would not."""
     where = where[..., None]
-    found = jnp.where(where, ends.reshape(wald.shape).astype(wald.dtype), jax.lax.stop_gradient(wald))
+    ends = ends.reshape(wald.shape).astype(wald.dtype)
     if is_eager():
-        return found
+        return jax.device_put(np.where(where, ends, wald))
+    found = jnp.where(where, ends, jax.lax.stop_gradient(wald))
     return with_tangent(
         lambda _, inputs, tangents: tangents[0] * jnp.where(inputs[1], jnp.nan, 1), found, (wald, where)
     )

@@ -15,7 +15,6 @@ import numpy as np
 from jax import lax
 
 from jaxopt_lite.compiler.control_flow import select
-from jaxopt_lite.compiler.interpreter import interpreted
 from jaxopt_lite.compiler.program import Program
 from jaxopt_lite.compiler.tracing import stage
 from jaxopt_lite.fitting.missing import with_gaps
@@ -26,7 +25,9 @@ from jaxopt_lite.inputs.arrays import is_traced
 from jaxopt_lite.inputs.faults import require_none
 from jaxopt_lite.inputs.labels import has_columns, named_columns
 from jaxopt_lite.linalg.dense import nonzero
+from jaxopt_lite.problems.box import Box
 from jaxopt_lite.runtime.implicit import jvp_of_varied, with_tangent
+from jaxopt_lite.runtime.pacing import tiered
 
 _MOST_STEPS = 60
 
@@ -64,21 +65,20 @@ def as_sigma_x(sigma_x: Any, xdata: Any, omit: bool, x_gaps: list[Any]) -> Any:
 
 def orthogonal(problem: Any, f: Any, data: Fitted) -> Any:
     """A `Curve` whose function lies as far above `ydata` as the model is from each point, in units of `sigma`."""
-    y, sigma, cholesky, _ = data.observations
+    y, _, cholesky, _ = data.observations
     if problem.poisson or cholesky is not None or jnp.iscomplexobj(y):
         raise ValueError("sigma_x needs real ydata with independent Gaussian errors: no counts, and no covariance.")
     if strays := [x.shape for x in jax.tree.leaves(data.x) if y.shape not in (x.shape, x.shape[1:], x.shape[:-1])]:
         raise ValueError(f"With sigma_x, each predictor must have the shape {y.shape} of ydata, and not {strays[0]}.")
-    extras = None if problem.values is None else (problem.values, problem.free, False)
-    arrays = data.x, data.sigma_x, y, np.ones((), y.dtype) if sigma is None else sigma
-    mixes = _mixes_points(_Points.of(problem.x0, f, extras, *arrays))
+    inputs = f, data._replace(box=Box(), loss=None), problem.values, problem.free
+    mixes = _evaluate(stage(_mixes_points, problem.x0, *inputs), problem.x0)
     if not is_traced(mixes) and mixes:
         raise ValueError(
             "With sigma_x, each value of f may depend only on its own point of xdata. This model mixes them, as a "
             "mean, a sum or a convolution does. Compute that part beforehand, or leave out sigma_x."
         )
     x0 = jnp.where(mixes, jnp.nan, problem.x0) if is_traced(mixes) else problem.x0
-    return replace(problem, function=stage(_call, x0, f, extras, *arrays), x0=x0)
+    return replace(problem, function=stage(call_orthogonally, x0, *inputs), x0=x0)
 
 
 class _Points(NamedTuple):
@@ -92,8 +92,11 @@ class _Points(NamedTuple):
     sigma: jax.Array
 
     @classmethod
-    def of(cls, params: jax.Array, f: Any, extras: Any, x: Any, *rest: Any) -> "_Points":
-        return cls(stage(_call_at, (params, x), f, extras), params, x, *rest)
+    def of(cls, params: jax.Array, f: Any, data: Fitted, values: Any, free: Any) -> "_Points":
+        y, sigma, *_ = data.observations
+        arrays = data.x, data.sigma_x, y, np.ones((), y.dtype) if sigma is None else sigma
+        x, *rest = jax.tree.map(lambda array: array.astype(jnp.result_type(array, params)), arrays)
+        return cls(stage(_call_at, (params, x), f, (values, free, False)), params, x, *rest)
 
     def stacked(self, tree: Any) -> jax.Array:
         """Arrays like the predictors, laid out like a shift."""
@@ -133,16 +136,19 @@ def _by_predictor(function: Any, shift: jax.Array) -> tuple[jax.Array, jax.Array
     return pairs[0][0], jnp.stack([slope for _, slope in pairs])
 
 
-@interpreted
-def _mixes_points(points: _Points) -> jax.Array:
+_evaluate = tiered(Program.__call__)
+
+
+def _mixes_points(*inputs: Any) -> jax.Array:
+    points = _Points.of(*inputs)
     is_moved = jnp.arange(points.y.size).reshape(points.y.shape) % 2 == 1
     zeros = jnp.zeros_like(points.stacked(points.x))
     before, after = points.misfit(zeros), points.misfit(zeros + is_moved)
     return jnp.any(~is_moved & (jnp.abs(after - before) > 1e-6 * jnp.abs(before)))
 
 
-def _call(params: jax.Array, f: Any, extras: Any, *arrays: Any) -> jax.Array:
-    points = _Points.of(params, f, extras, *jax.tree.map(lambda a: a.astype(jnp.result_type(a, params)), arrays))
+def call_orthogonally(params: jax.Array, f: Any, data: Fitted, values: Any, free: Any) -> jax.Array:
+    points = _Points.of(params, f, data, values, free)
     shift, distance = _nearest(lax.stop_gradient(points))
     shift = with_tangent(_shift_change, shift, points)
     return points.y + points.sigma * with_tangent(_distance_change, distance, (points, shift))

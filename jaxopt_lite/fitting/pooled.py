@@ -15,10 +15,11 @@ from jaxopt_lite.compiler.program import Program
 from jaxopt_lite.compiler.tracing import call, stage
 from jaxopt_lite.fitting.covariance import Errors, Factor
 from jaxopt_lite.fitting.curve import Curve
-from jaxopt_lite.fitting.grouping import Grouping
-from jaxopt_lite.fitting.model import expand
+from jaxopt_lite.fitting.grouping import Grouping, filled
+from jaxopt_lite.fitting.model import guided_host
 from jaxopt_lite.fitting.observations import Fitted, Observations
-from jaxopt_lite.fitting.refit import curve_at
+from jaxopt_lite.fitting.orthogonal import call_orthogonally
+from jaxopt_lite.fitting.signature import call_model
 from jaxopt_lite.fitting.statistics import Statistics
 from jaxopt_lite.inputs.arrays import is_traced
 from jaxopt_lite.linalg.dense import matmul, nonzero, safe_norms
@@ -68,39 +69,30 @@ class Pool:
     @classmethod
     def of(cls, f: Any, grouping: Grouping, params: Any, free: tuple[int, ...], is_shared: Any, noise: Any) -> Self:
         """`params` has a value for every parameter of one group, of which the fixed ones are read."""
-        start, data = params[np.array(free)], grouping.data
-
-        def function(inputs: tuple[jax.Array, list[Any]]) -> jax.Array:
-            problem = curve_at(f, expand(inputs[0], free, params), free, grouping.fitted(inputs[1]), noise)
-            return jnp.broadcast_to(problem.function(inputs[0]), problem.observations.values.shape)
-
-        parts = []
+        start, values, data = params[np.array(free)], None if len(free) == len(params) else params, grouping.data
+        parts, form = [], grouping.form
         for bucket in grouping.buckets:
             arrays = grouping.arrays(bucket)
-            program = stage(call, (start, [array[0] for array in arrays]), function)
-            parts.append(_Part(program, bucket.groups, arrays, grouping.fitted(arrays).observations))
-        return cls(
-            parts, (data.box, data.loss), None if len(free) == len(params) else params, free, is_shared, data.jac, noise
-        )
+            program = stage(_call_group, (start, [array[0] for array in arrays]), f, form, values, free)
+            guided_host(program, f, None, data.box, free)
+            parts.append(_Part(program, bucket.groups, arrays, filled(form, arrays).observations))
+        return cls(parts, (data.box, data.loss), values, free, is_shared, data.jac, noise)
 
     @property
-    def places(self) -> np.ndarray:
-        """In the vector, of each free parameter of each group."""
-        is_shared, count = np.array(self.is_shared), sum(len(part.groups) for part in self.parts)
-        own = is_shared.sum() + np.cumsum(~is_shared) - 1 + np.sum(~is_shared) * np.arange(count)[:, None]
-        return np.where(is_shared, np.cumsum(is_shared) - 1, own)
+    def _count(self) -> int:
+        return sum(len(part.groups) for part in self.parts)
 
     def table(self, x: jax.Array) -> jax.Array:
-        """`x[places]`, with no gather."""
-        count, shared = len(self.places), sum(self.is_shared)
+        """The free parameters of each group."""
+        count, shared = self._count, sum(self.is_shared)
         common, own = iter(x[:shared]), iter(x[shared:].reshape(count, len(self.free) - shared).T)
         return jnp.stack([jnp.broadcast_to(next(common if flag else own), count) for flag in self.is_shared], axis=1)
 
     def vector(self, table: Any) -> Any:
         xp: Any = jnp if is_traced(table) else np
-        return xp.broadcast_to(xp.asarray(table), self.places.shape).ravel()[
-            np.unique(self.places, return_index=True)[1]
-        ]
+        is_shared = np.array(self.is_shared)
+        table = xp.broadcast_to(xp.asarray(table), (self._count, len(is_shared)))
+        return xp.concatenate([table[0, is_shared], table[:, ~is_shared].ravel()])
 
     def problem(self, table: Any) -> PooledCurve:
         """From a start for each group."""
@@ -121,6 +113,13 @@ class Pool:
         data = Fitted(None, observations, box=self.options[0], loss=self.options[1], jac=self.jac)
         own = stage(call, x, lambda x: function((x, arrays)))
         return Curve.of(own, x, self.values, self.free, data, self.noise)
+
+
+def _call_group(inputs: tuple[jax.Array, list[Any]], f: Any, form: Fitted, values: Any, free: Any) -> jax.Array:
+    x, data = inputs[0], filled(form, inputs[1])
+    if data.sigma_x is not None:
+        return call_orthogonally(x, f, data, values, free)
+    return jnp.broadcast_to(call_model(x, f, data.x, (values, free, data.has_gaps)), data.observations.values.shape)
 
 
 def _call_all(x: jax.Array, pool: Pool) -> jax.Array:

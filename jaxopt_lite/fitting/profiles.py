@@ -190,7 +190,8 @@ def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wante
         end = jnp.where(is_endless, reached + room(x, slopes), end)
         # A last round, with no spring, shows whether the way has passed a lower minimum.
         end = jnp.where(jnp.isnan(search.end), end, search.end)
-        ahead, rounds = select(jnp.isnan(end), (ahead, rounds + 1), (jnp.inf, jnp.where(target < jnp.inf, 0, _ROUNDS)))
+        rounds = jnp.where(jnp.isnan(end), rounds + 1, jnp.where(target < jnp.inf, 0, _ROUNDS))
+        ahead = jnp.where(jnp.isnan(end), ahead, jnp.inf)
         lowest = select(cost < lowest[0], (cost, x), lowest)
         return _Search(near, new, outside, ahead, end, lowest, rounds)
 

@@ -24,6 +24,7 @@ from jaxopt_lite.problems.sparsity import with_sparsity
 from jaxopt_lite.runtime.loop import Solution
 from jaxopt_lite.status import Status, has_failed
 
+_LEAST_SPARSE = 40  # parameters. A dense Jacobian costs each group the work of all the others
 _PILOTS = 5  # groups
 
 
@@ -50,7 +51,10 @@ def fit_globally(recipe: Recipe, grouping: Grouping, starts: Any, shared: Any) -
         return with_ties(fit, recipe.parameters.limits) if model.tied else fit
 
     is_searched = bool(sought) or not (recipe.starts is None or np.array_equal(recipe.starts, 0))
-    problem = with_sparsity(pool.problem(_piloted(recipe, grouping, starts, is_shared) if is_searched else starts))
+    problem = with_sparsity(
+        pool.problem(_piloted(recipe, grouping, starts, is_shared, bool(model.note)) if is_searched else starts),
+        _LEAST_SPARSE,
+    )
     controls = recipe.controls
     if (
         is_eager()
@@ -61,7 +65,7 @@ def fit_globally(recipe: Recipe, grouping: Grouping, starts: Any, shared: Any) -
         if not has_failed((given := run_quietly(problem, recipe.method, controls)).status):
             return present(given)
         everything = recipe._replace(parameters=recipe.parameters._replace(sought=tuple(range(len(free)))))
-        other = replace(problem, x0=pool.vector(_piloted(everything, grouping, starts, is_shared)))
+        other = replace(problem, x0=pool.vector(_piloted(everything, grouping, starts, is_shared, bool(model.note))))
         problem = (
             problem
             if float(run_quietly(other, recipe.method, controls).cost) > (1 + 1e-6) * float(given.cost)
@@ -84,7 +88,7 @@ def _shared_names(shared: Any, model: CurveModel) -> tuple[str, ...]:
     return tuple(name for name, flag in zip(model.names, is_shared, strict=True) if flag)
 
 
-def _piloted(recipe: Recipe, grouping: Grouping, starts: Any, is_shared: np.ndarray) -> Any:
+def _piloted(recipe: Recipe, grouping: Grouping, starts: Any, is_shared: np.ndarray, is_on_host: bool) -> Any:
     """Starts: the shared values from the fits of a few groups, and the others from each group with those held."""
     recipe = recipe._replace(controls=Controls(1e-3, None, False, False, None))
     xp: Any = np if is_eager() else jnp
@@ -99,7 +103,7 @@ def _piloted(recipe: Recipe, grouping: Grouping, starts: Any, is_shared: np.ndar
         return starts
     held = _holding(parameters, is_shared, starts[0])
     alone = replace(grouping, data=grouping.data._replace(box=held.box))
-    found = solve_groups(recipe._replace(parameters=held), alone, starts[:, ~is_shared])["params"]
+    found = solve_groups(recipe._replace(parameters=held), alone, starts[:, ~is_shared], is_on_host)["params"]
     found = xp.asarray(found)[:, free]
     found = xp.where(xp.isfinite(found), found, starts)
     return jax.lax.stop_gradient(found) if is_traced(found) else found

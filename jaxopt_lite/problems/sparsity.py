@@ -37,9 +37,9 @@ class _Finding(NamedTuple):
 _plans: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
-def with_sparsity(problem: Problem) -> Problem:
+def with_sparsity(problem: Problem, least: int = LEAST_SPARSE) -> Problem:
     """The problem with a `plan`, if it is sparse enough for one to repay."""
-    if problem.count < LEAST_SPARSE or problem.jac in ("reverse", "finite") or problem.function.structure.is_on_host:
+    if problem.count < least or problem.jac in ("reverse", "finite") or problem.function.structure.is_on_host:
         return problem
     leaves, tree = jax.tree.flatten(problem.function)
     if any(_is_spread(leaf) for leaf in leaves):  # a factor would gather all rows on one device
