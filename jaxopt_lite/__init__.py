@@ -18,7 +18,8 @@ from jaxopt_lite.fitting.regression import Regression, linear_regression
 from jaxopt_lite.fitting.storage import load
 from jaxopt_lite.fitting.uncertainty import uncertainty
 from jaxopt_lite.inputs.bounds import Bounds
-from jaxopt_lite.methods import BFGS, LBFGS, GaussNewton, GradientDescent, LevenbergMarquardt, Newton
+from jaxopt_lite.inputs.constraints import Constraint
+from jaxopt_lite.methods import BFGS, LBFGS, GaussNewton, GradientDescent, InteriorPoint, LevenbergMarquardt, Newton
 from jaxopt_lite.result import History, Result
 from jaxopt_lite.solve import least_squares, minimize, root
 from jaxopt_lite.status import ConvergenceWarning, Status
@@ -29,6 +30,7 @@ __all__ = [
     "LBFGS",
     "Bounds",
     "Comparison",
+    "Constraint",
     "ConvergenceWarning",
     "Fit",
     "GaussNewton",
@@ -36,6 +38,7 @@ __all__ = [
     "GradientDescent",
     "GroupedFit",
     "History",
+    "InteriorPoint",
     "LevenbergMarquardt",
     "Newton",
     "Regression",

@@ -12,9 +12,10 @@ from jaxopt_lite.compiler.passes.broadcasts import require_same_layout
 from jaxopt_lite.compiler.tracing import is_eager
 from jaxopt_lite.display.progress import asks_to_stop, progress_bar, warn
 from jaxopt_lite.inputs.options import Controls, as_count, as_tolerance, require_history_room
+from jaxopt_lite.problems import active_set, sensitivity
+from jaxopt_lite.problems.constrained import Constrained
 from jaxopt_lite.problems.hosted import Host
 from jaxopt_lite.problems.objective import Objective
-from jaxopt_lite.problems.sensitivity import solution_change
 from jaxopt_lite.runtime.driver import Slices, run_whole
 from jaxopt_lite.runtime.loop import Job, Solution
 from jaxopt_lite.runtime.method import Method
@@ -60,7 +61,8 @@ def run_quietly(problem: Objective, method: Method, controls: Controls) -> Solut
     job, tol, maxiter = _job(problem, method, controls)
     if is_eager():
         return Slices(tol, maxiter, Host.of).run(job, controls.restarts)
-    return run_whole(job, tol, maxiter, controls.restarts, solution_change)
+    rules: Any = active_set if isinstance(problem, Constrained) else sensitivity
+    return run_whole(job, tol, maxiter, controls.restarts, rules.solution_change)
 
 
 def _job(problem: Objective, method: Method, controls: Controls) -> tuple[Job, Any, Any]:

@@ -36,6 +36,9 @@ class Result(Outcome):
         nit: Iterations, those whose step was refused included.
         nfev: Points at which the method evaluated the function and its derivative.
         history: The path taken, if `history=True`.
+        multipliers: With constraints, one for each value, in their structure. The gradient of the cost plus each
+            multiplier times the gradient of its constraint is zero. So it is positive at an upper limit, and raising a
+            limit lowers the least cost at that rate.
         state: From `minimize_stochastic` only: what `resume=` needs to go on.
     """
 
@@ -50,14 +53,17 @@ class Result(Outcome):
     _bounds: tuple[Any, Any] | None = None  # the lower and upper limits of the flattened `x`, for `uncertainty`
     _blame: Any = OnDemand(None)
     _note: str = field(metadata=STATIC, default="")  # on a function that JAX could not trace
+    multipliers: Any = field(default=None, kw_only=True)
 
     def _describe(self, indices: list[int]) -> list[str]:
-        leaves, found = jax.tree.leaves_with_path(self.x), []
+        is_conflict = self.status == Status.INFEASIBLE
+        leaves, found = jax.tree.leaves_with_path(self.multipliers if is_conflict else self.x), []
         starts = np.cumsum([0, *(leaf.size for _, leaf in leaves)])
         for index in indices:
             path, leaf = leaves[which := int(np.searchsorted(starts, index, "right")) - 1]
             place = tuple(map(int, np.unravel_index(index - starts[which], leaf.shape)))
-            found.append(f"{_name(path, place)} = {np.asarray(leaf)[place]:.8g}")
+            constraint = f"constraints{jax.tree_util.keystr(path)}{list(place) or ''}"
+            found.append(constraint if is_conflict else f"{_name(path, place)} = {np.asarray(leaf)[place]:.8g}")
         return found
 
     def __repr__(self) -> str:

@@ -15,15 +15,18 @@ from jaxopt_lite.compiler.user import call_user
 from jaxopt_lite.controls import run
 from jaxopt_lite.fitting.scipy_options import apart, is_jacobian, translate
 from jaxopt_lite.inputs.bounds import as_problem, require_inside
+from jaxopt_lite.inputs.constraints import as_constraints, as_sides, call_constraint, calls_of
 from jaxopt_lite.inputs.options import Controls, as_cost, as_loss, as_mode
 from jaxopt_lite.inputs.pytrees import as_start
 from jaxopt_lite.methods import resolve
 from jaxopt_lite.methods.bracket import Chandrupatla
 from jaxopt_lite.methods.descent import Descent
+from jaxopt_lite.methods.interior_point import InteriorPoint
 from jaxopt_lite.methods.newton import Newton
 from jaxopt_lite.methods.transformation import Transformation, is_transformation
 from jaxopt_lite.methods.trust_region import TrustRegion
 from jaxopt_lite.problems.box import Box
+from jaxopt_lite.problems.constrained import Constrained
 from jaxopt_lite.problems.equations import Equations
 from jaxopt_lite.problems.objective import Objective
 from jaxopt_lite.problems.residuals import Residuals
@@ -38,8 +41,9 @@ def minimize(
     x0: Any,
     args: Any = (),
     *,
-    method: Any = "lbfgs",
+    method: Any = None,
     bounds: Any = None,
+    constraints: Any = None,
     fixed: Any = None,
     tol: float | None = None,
     maxiter: int | None = None,
@@ -55,12 +59,14 @@ def minimize(
         fun: The cost `fun(x, *args)`. One that JAX cannot trace runs on the host, with finite differences.
         x0: The start: a number, a list of numbers, an array or any pytree. Its dtype sets the precision.
         args: Further arguments of `fun`.
-        method: `"lbfgs"`, `"bfgs"`, `"newton"` or `"gd"`, an object that configures one, or an optax transformation.
+        method: `"lbfgs"`, which is the default, `"bfgs"`, `"newton"` or `"gd"`, an object that configures one, or an
+            optax transformation. With constraints it is `"interior-point"`.
         bounds: A `Bounds`, or a `(low, high)` pair for each parameter. A start outside is moved onto them.
+        constraints: A `Constraint` or one of SciPy's, or a list or a dict of them. The start need not meet them.
         fixed: What to hold at its start: a boolean mask in the structure of `x0`, with True or False in place of
             any part. Of a dict, give only the keys that you need, or a list of those to hold whole.
         tol: The relative accuracy to reach: 1e-8 in float64 and 1e-5 in float32. 0 runs all of `maxiter`.
-        maxiter: The most iterations to make: 1,000 for Newton, and otherwise 10,000.
+        maxiter: The most iterations to make: 1,000 for Newton and the interior point, and otherwise 10,000.
         jac: How to differentiate: `"auto"`, `"forward"`, `"reverse"` or `"finite"`. SciPy's `"2-point"`,
             `"3-point"`, `"cs"`, None and False mean `"auto"`, which is exact where it can be. A function
             `jac(x, *args)` is used if JAX cannot trace `fun`. True says that `fun` returns its gradient too.
@@ -75,13 +81,23 @@ def minimize(
         >>> print(result.success, result.x.round(6))
         True [1. 1.]
     """
-    method, maxiter = translate("minimize", method, maxiter, scipy_options)
+    constraints = None if constraints is None else as_constraints(constraints)
+    is_constrained = constraints is not None and bool(jax.tree.leaves(constraints))
+    method, maxiter = translate("minimize", method, maxiter, scipy_options, is_constrained)
     fun, jac = apart(fun, jac)
     x0, args, box = as_problem(x0, args, bounds, fixed, pairs=True)
+    controls = Controls(tol, maxiter, history, progress, callback)
+    if is_constrained or method in ("interior-point", InteriorPoint()):
+        calls, structure = calls_of(constraints or [])
+        function = stage(_call_constrained, x0, fun, args, calls)
+        sides = as_sides(constraints, function.output[1], jnp.result_type(*jax.tree.leaves(x0)))
+        constrained = Constrained(function, x0, box, as_mode(jac), sides).planned()
+        present = partial(_with_multipliers, _presenter(constrained, jac), structure)
+        return run(constrained, resolve(method, InteriorPoint), present, controls)
     problem = Objective(stage(call_cost, x0, fun, *args), x0, box, as_mode(jac))
     method = Transformation.of(method, problem) if is_transformation(method) else resolve(method, Descent)
     problem = with_sparsity(problem) if isinstance(method, Newton) else problem
-    return run(problem, method, _presenter(problem, jac), Controls(tol, maxiter, history, progress, callback))
+    return run(problem, method, _presenter(problem, jac), controls)
 
 
 @standard_modes
@@ -203,6 +219,17 @@ def guided(function: Program, box: Box, jac: Any) -> str:
 
 def _result(box: Box, note: str, solution: Solution) -> Result:
     return Result(*solution[:7], None, tuple(box) if box.bounded else None, solution.blame, note)
+
+
+def _with_multipliers(present: Callable[[Solution], Result], structure: Any, solution: Solution) -> Result:
+    cost, multipliers = solution.details
+    result = present(solution._replace(details=cost))
+    object.__setattr__(result, "multipliers", structure.unflatten(multipliers))
+    return result
+
+
+def _call_constrained(x: Any, fun: Callable[..., Any], args: Any, calls: list[Any]) -> tuple[jax.Array, list[Any]]:
+    return call_cost(x, fun, *args), [call_constraint(x, *call) for call in calls]
 
 
 def call_cost(x: Any, fun: Callable[..., Any], *args: Any) -> jax.Array:

@@ -69,7 +69,10 @@ _MESSAGES = {
     Status.STOPPED: "Stopped by the callback before converging.",
     Status.SKIPPED: "Left out by `where`.",
     Status.RUNNING: "Still running.",
-    Status.INFEASIBLE: "A tied parameter ends outside its bounds. Bound the parameters that it follows instead.",
+    Status.INFEASIBLE: (
+        "The constraints cannot all be met near here, or a tied parameter has left its bounds. Check them, or "
+        "start from a point that meets them."
+    ),
 }
 
 
@@ -80,6 +83,7 @@ _DETAILS = {
     Status.NONFINITE: "The fault is at {}.",
     Status.DIVERGED: "The cost does not rise again along {}.",
     Status.PLATEAU: "It does not respond to {}.",
+    Status.INFEASIBLE: "The conflict is in {}.",
     Status.NO_ROOT: "It jumps across zero at {}.",
 }
 MOST_BLAMED = 6

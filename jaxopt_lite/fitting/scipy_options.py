@@ -21,22 +21,25 @@ _LIMITS = ("maxfev", "max_nfev", "maxfun", "maxiter")
 _REMEDIES = {
     **dict.fromkeys(["args", "kwargs"], "Bind them to the function with functools.partial."),
     **dict.fromkeys(["Dfun", "col_deriv"], "Give jac=function, with a column for each parameter."),
-    "constraints": "Only bounds are supported.",
+    "constraints": "Only minimize takes them.",
 }
 _METHODS: dict[str, dict[Any, str]] = {
     "minimize": {
         **dict.fromkeys([None, "l-bfgs-b", "cg", "tnc", "slsqp", "nelder-mead", "powell"], "lbfgs"),
         **dict.fromkeys(["newton-cg", "dogleg", "trust-ncg", "trust-krylov", "trust-exact", "trust-constr"], "newton"),
     },
+    "constrained": dict.fromkeys([None, "slsqp", "trust-constr", "cobyla", "cobyqa"], "interior-point"),
     "root": dict.fromkeys([None, "hybr", "krylov", "broyden1", "broyden2", "anderson", "df-sane"], "newton"),
     **{name: dict.fromkeys([None, "trf", "dogbox"], "lm") for name in ("least_squares", "curve_fit")},
 }
 
 
-def translate(solver: str, method: Any, maxiter: int | None, options: dict[str, Any]) -> tuple[Any, int | None]:
+def translate(
+    solver: str, method: Any, maxiter: int | None, options: dict[str, Any], is_constrained: bool = False
+) -> tuple[Any, int | None]:
     """Our method and `maxiter`. An option that would change the problem is refused, with the remedy."""
     if method is None or type(method) is str:
-        method = _METHODS[solver].get(method and method.lower(), method)
+        method = _METHODS["constrained" if is_constrained else solver].get(method and method.lower(), method)
     if not options:
         return method, maxiter
     if solver in ("minimize", "root"):

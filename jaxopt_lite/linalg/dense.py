@@ -1,5 +1,6 @@
 """Dense linear algebra that is quick on the few parameters of a typical fit."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -82,6 +83,13 @@ def cholesky_solve(matrix: jax.Array, right: jax.Array) -> jax.Array:
 
     table = jnp.concatenate([matrix, right], axis=1)
     return lax.fori_loop(np.int32(0), np.int32(n), eliminate, table, unroll=not on_cpu())[:, n:]
+
+
+def cholesky_solver(n: int) -> tuple[Callable[..., jax.Array], Callable[..., jax.Array]]:
+    """For several right sides in turn: the way to factorise a matrix, and to solve with what that gives."""
+    if n > _SMALL_MATRIX:
+        return jnp.linalg.cholesky, lambda lower, right: jax.scipy.linalg.cho_solve((lower, True), right)
+    return lambda a: cholesky_solve(a, identity(n, a.dtype)), lambda root, right: vecmat(matvec(root, right), root)
 
 
 def inverse_roots(blocks: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ from typing import Any
 from jaxopt_lite.methods.bfgs import BFGS
 from jaxopt_lite.methods.gauss_newton import GaussNewton
 from jaxopt_lite.methods.gradient_descent import GradientDescent
+from jaxopt_lite.methods.interior_point import InteriorPoint
 from jaxopt_lite.methods.lbfgs import LBFGS
 from jaxopt_lite.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxopt_lite.methods.newton import Newton
@@ -14,6 +15,7 @@ METHODS = {
     "newton": Newton(),
     "bfgs": BFGS(),
     "lbfgs": LBFGS(),
+    "interior-point": InteriorPoint(),
     "gauss-newton": GaussNewton(),
     "lm": LevenbergMarquardt(),
 }

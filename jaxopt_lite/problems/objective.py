@@ -41,6 +41,7 @@ class Objective(Problem):
     plan: Any = field(metadata=STATIC, default=None, kw_only=True)  # from `sparse.py`, for `derived`
 
     has_fixed_rank = False  # whether a redundancy leaves `quadratic` singular at every point, and not only at minima
+    has_factor_only = False  # whether it lacks a matrix-free form
     seeks_zero = False  # whether only a cost of zero will do
 
     def quick(self) -> Self:

@@ -48,7 +48,7 @@ def with_sparsity(problem: Problem, least: int = LEAST_SPARSE) -> Problem:
     known = _findings(type(problem), tree, axis, problem.eps, settings_key(), *map(_is_traced, leaves))
     found = next((finding for finding in known if finding.holds_for(leaves)), None)
     if found is None:
-        if problem.count > _LARGE and is_eager() and _is_well_conditioned(problem):
+        if problem.count > _LARGE and not problem.has_factor_only and is_eager() and _is_well_conditioned(problem):
             return problem
         known[:] = [found := _find(problem), *known[: _KEPT - 1]]
     return replace(problem, plan=found.sparsity)

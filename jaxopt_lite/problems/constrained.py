@@ -1,0 +1,148 @@
+"""A cost with constraints, and the Lagrangian whose Hessian a Newton step needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from jaxopt_lite.compiler.passes.scalars import unread_elements
+from jaxopt_lite.linalg.dense import inner, noise_vector, nonzero
+from jaxopt_lite.problems.box import Box
+from jaxopt_lite.problems.derivatives import jacobian_products
+from jaxopt_lite.problems.objective import Objective
+from jaxopt_lite.problems.sparsity import with_sparsity
+
+_MOST_DENSE = 5000  # parameters
+
+Product = Callable[[jax.Array], jax.Array]
+
+
+class Local(NamedTuple):
+    """The values at a point, and products with the Jacobian J of the constraints."""
+
+    x: jax.Array
+    cost: jax.Array
+    values: jax.Array
+    gradient: jax.Array
+    forward: Product
+    backward: Product
+
+
+class Sizes(NamedTuple):
+    """What each quantity is compared with, so that no test depends on units. Rough figures are enough."""
+
+    x: jax.Array
+    values: jax.Array  # how much each constraint changes if the parameters do by their sizes
+    forces: jax.Array  # the same for the gradient of the Lagrangian, with the sizes of its terms
+    cost: jax.Array  # and for the Lagrangian itself
+
+
+@jax.tree_util.register_dataclass
+@dataclass(eq=False)
+class Constrained(Objective):
+    """The function returns the cost and a list of the constraints' values, which `sides` limits."""
+
+    sides: Box
+
+    has_factor_only = True
+
+    def planned(self) -> Self:
+        """With the pattern of the matrix that `Lagrangian` gives, if that is sparse."""
+        ones, x = np.ones(len(self.sides.lower)), np.ones(self.count)
+        plan = with_sparsity(self.lagrangian(1.0, ones, (x, x), (ones, ones))).plan
+        if plan is None and self.count > _MOST_DENSE:
+            raise ValueError(
+                f"With constraints, {self.count:,} parameters need a sparse factor, and this problem has none: the "
+                f"limit without one is {_MOST_DENSE:,}. Write a constraint on the sum of many parameters as a chain of "
+                "partial sums, and close over any index arrays."
+            )
+        return replace(self, plan=plan)
+
+    def quick(self) -> Self:
+        return self
+
+    @property
+    def cost_dtype(self) -> Any:
+        return self.start.dtype
+
+    @property
+    def unread(self) -> Any:
+        return unread_elements(lambda x: jnp.append(*self.both(x)), self.start)
+
+    def both(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        cost, values = self.function(self.unravel(x))
+        return cost.reshape(()).astype(x.dtype), ravel_pytree(values)[0].astype(x.dtype)
+
+    def cost(self, x: jax.Array) -> jax.Array:
+        return self.both(x)[0]
+
+    def local(self, x: jax.Array) -> Local:
+        (values,), forward, backward = jacobian_products(self, lambda x: [self.both(x)[1]], x)
+        _, cost, gradient = self._differentiate(x)
+        return Local(x, cost, values, gradient, lambda v: forward(v)[0], lambda y: backward([y]))
+
+    def lagrangian(self, weight: Any, multipliers: Any, springs: Any = None, rows: Any = None) -> "Lagrangian":
+        fields = self.function, self.x0, self.box, self.jac, self.sides
+        return Lagrangian(*fields, weight, multipliers, springs, rows, plan=self.plan)
+
+    def size_of(self, x: jax.Array) -> jax.Array:
+        """A start that is far from 1 shows the units, unless it is mere rounding beside the rest of its array."""
+        sizes = [
+            jnp.where(a > 64 * self.eps * jnp.max(a, initial=0), a, 0) for a in map(jnp.abs, jax.tree.leaves(self.x0))
+        ]
+        start = nonzero(ravel_pytree(sizes)[0])
+        unit = jnp.where((start < 1e-3) | (start > 1), start, 1)
+        if self.box.bounded:
+            unit = jnp.minimum(unit, nonzero(self.box.upper - self.box.lower))
+        return jnp.maximum(jnp.abs(x), unit)
+
+    def sizes(self, local: Local, weight: Any, multipliers: jax.Array) -> Sizes:
+        """From products with two irregular vectors, in which terms are unlikely to cancel twice."""
+        x, y, movable = self.size_of(local.x), multipliers, self.box.movable(local.x)
+        product = self.lagrangian(weight, y).hessian_product(local.x)
+
+        def probe(seed: jax.Array) -> tuple[jax.Array, jax.Array]:
+            change = x * movable * noise_vector(x, seed)
+            return jnp.abs(local.forward(change)), jnp.abs(product(change)) + jnp.abs(
+                local.backward(y * noise_vector(y, seed))
+            )
+
+        values, forces = (jnp.max(jnp.nan_to_num(a, posinf=0), axis=0) for a in jax.vmap(probe)(jnp.arange(2)))
+        forces = movable * jnp.nan_to_num(forces + jnp.abs(weight * local.gradient), posinf=0)
+        values = nonzero(jnp.maximum(values, jnp.abs(local.values - self.sides.clip(local.values))))
+        return Sizes(x, values, forces, nonzero(jnp.max(forces * x)))
+
+    def describe(self, x: jax.Array, model: Any, failed: jax.Array) -> Any:
+        """The cost and the multipliers. Without those of the method, they are found again, differentiably."""
+        from jaxopt_lite.problems.active_set import multipliers_at  # which is built on this class
+
+        cost, values = self.function(self.unravel(x))
+        multipliers = multipliers_at(self, x) if model is None else model
+        like = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, x.dtype), values)
+        return cost, ravel_pytree(like)[1](jnp.where(failed, jnp.nan, multipliers))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(eq=False)
+class Lagrangian(Constrained):
+    """weight·cost + multipliers·values, and springs on the parameters and on the values.
+
+    At the springs' anchors they add diag(S) + Jᵀ·diag(D)·J to the Hessian, and nothing else.
+    """
+
+    weight: Any
+    multipliers: Any
+    springs: Any  # the stiffness S and the anchors, or None
+    rows: Any  # likewise, D
+
+    def cost(self, x: jax.Array) -> jax.Array:
+        cost, values = self.both(x)
+        total = self.weight * cost + inner(self.multipliers, values)
+        for springs, ends in (self.springs, x), (self.rows, values):
+            total += 0 if springs is None else inner(springs[0], (ends - lax.stop_gradient(springs[1])) ** 2) / 2
+        return total.astype(x.dtype)
