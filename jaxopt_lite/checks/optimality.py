@@ -20,20 +20,21 @@ class Errors(NamedTuple):
 
     balance: jax.Array
     feasibility: jax.Array
-    gap: jax.Array  # the largest product of a distance from a limit and its multiplier
+    gap: jax.Array  # from the products of each distance from a limit and its multiplier
 
     @classmethod
     def of(cls, sizes: Sizes, force: jax.Array, miss: jax.Array, products: jax.Array) -> "Errors":
         """`force` is on the parameters and then on the slacks."""
-        n = len(sizes.x)
         against = jnp.concatenate([sizes.forces + _WEAK * sizes.cost / sizes.x, sizes.cost / sizes.values])
         balance, feasibility = jnp.max(jnp.abs(force) / against), jnp.max(jnp.abs(miss) / sizes.values, initial=0)
-        return cls(balance, feasibility, jnp.max(products, initial=0 * n) / sizes.cost)
+        # A limit that is barely needed is met only to the root of its product. Their sum is the cost still to gain.
+        return cls(
+            balance, feasibility, jnp.maximum(1e3 * jnp.max(products) / sizes.cost, jnp.sum(products) / sizes.gain)
+        )
 
     @property
     def worst(self) -> jax.Array:
-        """A limit that is barely needed is met only to the root of the gap, so that counts for more."""
-        return jnp.maximum(jnp.maximum(self.balance, self.feasibility), 1e3 * self.gap)
+        return jnp.maximum(jnp.maximum(self.balance, self.feasibility), self.gap)
 
 
 def way_down(

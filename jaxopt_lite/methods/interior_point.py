@@ -103,7 +103,8 @@ class InteriorPoint(Method):
         force = gradient + push
         give = ~barrier.is_held[n:] / jnp.maximum(springs[n:], problem.eps**1.5 * sizes.cost / sizes.values**2)
         softness, least = give + state.is_restoring * state.units**2, problem.eps**0.75
-        first = jnp.where(is_fresh, 0.1, jnp.where(state.shift > 1e-4, state.shift / 10, least))
+        is_near = errors.worst <= problem.loose(tol)
+        first = jnp.where(is_fresh, 0.1, jnp.where((state.shift > 1e-4) & ~is_near, state.shift / 20, least))
         kkt = Kkt.of(problem, local, sizes, (weight, y), springs[:n], softness, ~barrier.is_held[:n], first)
         dx, dy = kkt.solve(force[:n], weight * miss + give * force[n:])
         step = jnp.append(dx, give * (dy - force[n:]))
@@ -121,12 +122,12 @@ class InteriorPoint(Method):
         moved = moved._replace(multipliers=y + length * dy, duals=duals, shift=shift)
 
         is_better = errors.worst < 0.9 * state.best
-        is_last = (mu <= _least_mu(problem, state, sizes)) | (errors.worst < problem.loose(tol))
+        is_last = (mu <= _least_mu(problem, state, sizes)) | is_near | (length < 0.01)
         moved = moved._replace(
             best=jnp.where(is_better, errors.worst, state.best), idle=jnp.where(is_better | ~is_last, 0, state.idle + 1)
         )
         is_stuck = (length == 0) | (moved.idle > _PATIENCE)
-        is_stationary = ~state.is_restoring & (errors.worst <= jnp.where(is_stuck, problem.loose(tol), tol))
+        is_stationary = ~state.is_restoring & ~is_fresh & (errors.worst <= jnp.where(is_stuck, problem.loose(tol), tol))
         down = when(is_stationary, lambda _: way_down(problem, barrier, local, sizes, kkt, y), jnp.zeros_like(dx))
         state, status = _judged(
             problem, barrier, state, moved, local, sizes, errors, is_stationary, is_stuck, down, kkt.shift, length
@@ -164,7 +165,7 @@ def _afresh(barrier: Barrier, state: State, local: Local, sizes: Sizes) -> State
 
 
 def _least_mu(problem: Constrained, state: State, sizes: Sizes) -> jax.Array:
-    return problem.default_tol * 1e-4 * sizes.cost
+    return problem.default_tol * jnp.minimum(1e-4 * sizes.cost, sizes.gain / 4 / state.duals.size)
 
 
 def _lowered(
@@ -216,10 +217,17 @@ def _search(
             (slope < 0) & (-length * slope > sizes.cost * violation**2) & (violation < 1e-4)
         )
         is_lower = new_merit <= merit + 1e-8 * length * slope + noise
+        # A good step along curved constraints may raise both the cost and the violation, but not the Lagrangian.
+        change = inner(state.multipliers, values - w[n:] - (local.values - state.slacks))
+        is_lower |= (
+            ~state.is_restoring & (jnp.maximum(violation, new_violation) < 1e-4) & (new_merit + change <= merit + noise)
+        )
         is_either = (new_violation <= (1 - 1e-5) * violation) | (
             new_merit <= merit - 1e-8 * sizes.cost * violation + noise
         )
-        is_good = jnp.where(is_for_cost, is_lower, is_either) & (state.is_restoring | (new_violation <= state.funnel))
+        is_good = jnp.where(is_for_cost, is_lower, is_either | (is_lower & (violation < 1e-4))) & (
+            state.is_restoring | (new_violation <= state.funnel)
+        )
         is_good &= jnp.isfinite(new_merit + new_violation + cost)
         funnel = jnp.where(is_for_cost | is_lower, state.funnel, jnp.maximum((state.funnel + new_violation) / 2, 1e-4))
         return is_good, length, count, state._replace(x=w[:n], slacks=w[n:], cost=cost, funnel=funnel)
@@ -247,17 +255,22 @@ def _judged(
     violation, loose = old.violation(local.values, old.slacks), 100 * problem.default_tol
     is_feasible = jnp.max(jnp.abs(local.values - problem.sides.clip(local.values)) / sizes.values, initial=0) <= loose
     is_lower = old.cost < old.left - 1e3 * problem.eps * (sizes.cost + jnp.abs(old.cost))
-    leaves = is_stationary & jnp.any(down != 0) & is_lower
+    # Multipliers that are huge and cancel make every test lenient. A fresh start finds small ones, if there are any.
+    gain = jnp.maximum(inner(jnp.abs(local.gradient), sizes.x), 1e-6 * sizes.cost)
+    is_inflated = jnp.max(jnp.abs(old.multipliers) * sizes.values, initial=0) > 1e3 * gain
+    leaves = is_stationary & (jnp.any(down != 0) | is_inflated) & is_lower
     enters = ~old.is_restoring & ~is_stationary & (is_stuck | (length < 1e-5)) & (errors.feasibility > loose)
     is_restored = old.is_restoring & (violation <= old.goal)
     is_least = (errors.balance < loose * violation + problem.eps**0.75) & (
-        errors.gap < loose * violation**2 + problem.default_tol * 1e-3
+        errors.gap < 1e3 * loose * violation**2 + problem.default_tol
     )
 
     afresh = {"mu": jnp.nan + old.mu, "best": jnp.inf + old.mu, "idle": jnp.zeros_like(old.idle)}
+    units = sizes.values
+    violation = jnp.where(enters, norm((local.values - old.slacks) / units), violation)
     mu = violation**2 / 100 / barrier.exists.shape[1]
     central = barrier.exists * mu / barrier.distances(old.w)
-    new = select(enters, old._replace(**afresh | {"mu": mu}, duals=central, goal=violation / 10), new)
+    new = select(enters, old._replace(**afresh | {"mu": mu}, units=units, duals=central, goal=violation / 10), new)
     new = select(is_restored, old._replace(**afresh, goal=old.goal + jnp.inf), new)
     x = barrier.inside(jnp.append(old.x + down, old.slacks), 1e-4 * jnp.append(sizes.x, sizes.values))[: len(down)]
     new = select(is_stationary, old._replace(units=sizes.values), new)
@@ -267,10 +280,14 @@ def _judged(
         (sizes.forces == 0) & ~barrier.is_held[: len(down)] & ~problem.unread & (local.backward(1 / sizes.values) == 0)
     )
     ended = jnp.where(
-        shift > 100 * problem.eps**0.5, Status.STALLED, jnp.where(jnp.any(is_idle), Status.PLATEAU, Status.CONVERGED)
+        shift > 200 * problem.eps**0.5, Status.STALLED, jnp.where(jnp.any(is_idle), Status.PLATEAU, Status.CONVERGED)
     )
     status = jnp.where(is_stuck & ~enters, Status.STALLED, Status.RUNNING)
-    status = jnp.where(old.is_restoring & (is_stuck | is_least) & ~is_feasible, Status.INFEASIBLE, status)
+    status = jnp.where(
+        old.is_restoring & (is_least | (is_stuck & (errors.balance < 1e-4 * violation))) & ~is_feasible,
+        Status.INFEASIBLE,
+        status,
+    )
     status = jnp.where(is_stationary, ended, status)
     status = jnp.where(leaves | is_restored, Status.RUNNING, status)
     has_left = jnp.any(jnp.abs(new.x) > problem.size_of(problem.start) / problem.eps)

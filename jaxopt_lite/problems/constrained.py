@@ -40,6 +40,7 @@ class Sizes(NamedTuple):
     values: jax.Array  # how much each constraint changes if the parameters do by their sizes
     forces: jax.Array  # the same for the gradient of the Lagrangian, with the sizes of its terms
     cost: jax.Array  # and for the Lagrangian itself
+    gain: jax.Array  # and for the cost, by its slopes alone
 
 
 @jax.tree_util.register_dataclass
@@ -114,8 +115,11 @@ class Constrained(Objective):
 
         values, forces = (jnp.max(jnp.nan_to_num(a, posinf=0), axis=0) for a in jax.vmap(probe)(jnp.arange(2)))
         forces = movable * jnp.nan_to_num(forces + jnp.abs(weight * local.gradient), posinf=0)
-        values = nonzero(jnp.maximum(values, jnp.abs(local.values - self.sides.clip(local.values))))
-        return Sizes(x, values, forces, nonzero(jnp.max(forces * x)))
+        nearest = jnp.min(jnp.abs(jnp.stack(self.sides) - local.values), axis=0)  # for a constraint that is level here
+        values = nonzero(jnp.maximum(values, jnp.nan_to_num(nearest, posinf=0)))
+        cost = nonzero(jnp.max(forces * x))
+        gain = jnp.nan_to_num(inner(jnp.abs(weight * local.gradient), movable * x), posinf=0)
+        return Sizes(x, values, forces, cost, jnp.maximum(gain, 1e-3 * cost))
 
     def describe(self, x: jax.Array, model: Any, failed: jax.Array) -> Any:
         """The cost and the multipliers. Without those of the method, they are found again, differentiably."""
