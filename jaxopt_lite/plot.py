@@ -19,6 +19,7 @@ from jaxopt_lite.display.drawing import (
     COLORS,
     add_legend,
     axes_or_new,
+    draw_constraints,
     draw_curve,
     draw_points,
     draw_runs,
@@ -28,6 +29,7 @@ from jaxopt_lite.display.drawing import (
 )
 from jaxopt_lite.fitting.fit import Fit
 from jaxopt_lite.inputs.arrays import as_floats
+from jaxopt_lite.inputs.constraints import as_constraints, as_sides, call_constraint, calls_of
 from jaxopt_lite.inputs.faults import require_none
 from jaxopt_lite.inputs.labels import has_columns, named_columns, require_aligned, require_symmetric_labels
 from jaxopt_lite.inputs.pytrees import as_args
@@ -39,21 +41,26 @@ _CROWD = 1000  # points, beyond which error bars would hide each other
 
 
 @standard_modes
-def path(fun: Callable[..., Any], runs: Any, args: Any = (), *, limits: Any = None, ax: Any = None) -> Any:
+def path(
+    fun: Callable[..., Any], runs: Any, args: Any = (), *, constraints: Any = None, limits: Any = None, ax: Any = None
+) -> Any:
     """The steps of runs with two parameters, over the contours of the cost. A ring marks a start, and a star an end.
 
     Args:
         fun: The cost `fun(x, *args)`, or residuals, whose cost is half the sum of their squares.
         runs: One run, a list, or a dict by label.
         args: Further arguments of `fun`.
+        constraints: As for `minimize`. What an inequality rules out is shaded, and an equation is a dashed line.
         limits: A `(low, high)` pair for each parameter. By default the picture holds every step.
         ax: The axes to draw on.
     """
-    histories, names, grid, cost = _landscape(fun, runs, args, limits)
+    histories, names, grid, cost, like = _landscape(fun, runs, args, limits)
+    equations, margins = _margins(constraints, like, grid)
     ax = axes_or_new(ax)
     # Quantiles spread the lines evenly over a narrow valley and its steep sides.
     levels = np.unique(np.quantile(cost.compressed(), np.linspace(0.04, 0.99, 15) ** 2))
     ax.contour(*grid, cost, levels=levels, colors="0.75", linewidths=0.8, linestyles="solid")
+    draw_constraints(ax, grid, equations, margins)
     draw_runs(ax, {label: history.x.T for label, history in histories.items()}, ends=True)
     ax.set(xlabel=names[0], ylabel=names[1], xlim=grid[0][0, [0, -1]], ylim=grid[1][[0, -1], 0])
     return ax
@@ -64,7 +71,7 @@ def surface(fun: Callable[..., Any], runs: Any, args: Any = (), *, limits: Any =
     """Like `path`, on the cost as a surface. Any `ax` must have been made with `projection="3d"`."""
     if ax is not None and ax.name != "3d":
         raise ValueError('ax is flat, but a surface needs three axes. Make it with add_subplot(projection="3d").')
-    histories, names, grid, cost = _landscape(fun, runs, args, limits)
+    histories, names, grid, cost, _ = _landscape(fun, runs, args, limits)
     ax = axes_or_new(ax, projection="3d")
     ax.computed_zorder = False  # or the surface would hide the paths on it
     ax.plot_surface(*grid, cost.filled(np.nan), cmap="cividis", alpha=0.45, linewidth=0, rcount=40, ccount=40, zorder=1)
@@ -234,8 +241,8 @@ def _history(label: Any, run: Any) -> History:
     return History(np.hstack([leaf.reshape(len(cost), leaf[0].size) for leaf in jax.tree.leaves(x)]), cost)
 
 
-def _landscape(fun: Callable[..., Any], runs: Any, args: Any, limits: Any) -> tuple[dict[Any, History], Any, Any, Any]:
-    """The histories, the names of the two parameters, a grid of them, and the cost on it."""
+def _landscape(fun: Callable[..., Any], runs: Any, args: Any, limits: Any) -> tuple[Any, ...]:
+    """The histories, the names of the two parameters, a grid of them, the cost on it, and a point as `fun` takes it."""
     runs, args = _labelled(runs), as_args(args)
     histories = {label: _history(label, run) for label, run in runs.items()}
     if counts := {history.x.shape[1] for history in histories.values()} - {2}:
@@ -252,17 +259,42 @@ def _landscape(fun: Callable[..., Any], runs: Any, args: Any, limits: Any) -> tu
         raise ValueError(f"limits is {limits.tolist()}. Give a (low, high) pair for each of the 2 parameters.")
     run = next(iter(runs.values()))
     x, names = (run.params, run.names) if isinstance(run, Fit) else (run.x, names_of(run.x))
-    (flat, unravel), function = ravel_pytree(x), stage(call_given, x, fun, *args).taking(PROBING)
+    function = stage(call_given, x, fun, *args).taking(PROBING)
 
-    def cost(point: jax.Array) -> jax.Array:
-        values = ravel_pytree(function(unravel(point)))[0]
+    def cost(point: Any) -> jax.Array:
+        values = ravel_pytree(function(point))[0]
         return values[0] if values.size == 1 else jnp.sum(abs(values) ** 2) / 2
 
     grid = np.meshgrid(*(np.linspace(start, stop, _GRID) for start, stop in limits))
-    costs = jax.lax.map(cost, np.stack(grid, axis=-1, dtype=flat.dtype).reshape(-1, 2), batch_size=16)
-    if not np.isfinite(costs := np.asarray(costs, float).reshape(_GRID, _GRID)).any():
+    if not np.isfinite(costs := _on_grid(cost, x, grid)).any():
         raise ValueError(f"fun is NaN or infinite throughout {limits.tolist()}. Give limits within which it is finite.")
-    return histories, list(map(literal, names)), grid, np.ma.masked_invalid(costs)
+    return histories, list(map(literal, names)), grid, np.ma.masked_invalid(costs), x
+
+
+def _on_grid(function: Callable[[Any], jax.Array], like: Any, grid: Any) -> np.ndarray:
+    """The values of a function of points in the structure of `like`. The two axes of the grid come first."""
+    flat, unravel = ravel_pytree(like)
+    points = np.stack(grid, axis=-1, dtype=flat.dtype).reshape(-1, 2)
+    values = jax.lax.map(lambda point: function(unravel(point)), points, batch_size=16)
+    return np.asarray(values, float).reshape(_GRID, _GRID, *values.shape[1:])
+
+
+def _margins(constraints: Any, like: Any, grid: Any) -> tuple[Any, Any]:
+    """On the grid: by how much each equation is missed, and by how much each limit of an inequality is kept."""
+    constraints = as_constraints(constraints)
+    if not (calls := calls_of(constraints)[0]):
+        return [], []
+    function = stage(_call_constraints, like, calls).taking(PROBING)
+    lower, upper = map(np.asarray, as_sides(constraints, function.output, np.dtype(float)))
+    values = _on_grid(lambda point: ravel_pytree(function(point))[0], like, grid)
+    rows = list(zip(np.moveaxis(values, -1, 0), lower, upper, strict=True))
+    limits = [(value, *side) for value, low, high in rows if low < high for side in ((low, 1), (high, -1))]
+    margins = [sign * (value - limit) for value, limit, sign in limits if np.isfinite(limit)]
+    return [value - low for value, low, high in rows if low == high], margins
+
+
+def _call_constraints(x: Any, calls: list[Any]) -> list[Any]:
+    return [call_constraint(x, *call) for call in calls]
 
 
 def _error_bars(sigma: Any, y: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize, sparse
 
 import jaxopt_lite as jl
 from tests.cases import bowl, line
@@ -65,6 +66,43 @@ def test_the_path_of_a_fit_names_its_parameters(fit):
     ax = jl.plot.path(lambda p: line(X, *p) - Y, fit)
     assert_allclose(ax.lines[0].get_xydata()[[0, -1]], [[1, 1], [0.9, 1.4]])
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("a", "b")
+
+
+def drawn(ax, kind):
+    return [each.get_paths()[0] for each in ax.collections if each.get_gid() == kind]
+
+
+def assert_shaded(ax, is_infeasible):
+    """At points that are over a cell of the grid away from each border in these tests."""
+    points = np.array([(a, b) for a in (3.8, 4.1, 4.6, 5.1) for b in (1.7, 2.3, 3.1, 4.3)])
+    shaded = np.any([shade.contains_points(points) for shade in drawn(ax, "infeasible")], axis=0)
+    assert_array_equal(shaded, is_infeasible(*points.T))
+
+
+@pytest.mark.parametrize(
+    "constraints",
+    [
+        jl.Constraint(lambda p, k: k * p.sum(), 12.4, 16, args=(2,)),
+        {"low": {"type": "ineq", "fun": lambda p: p.sum() - 6.2}, "high": jl.Constraint(jnp.sum, upper=8)},
+        [optimize.LinearConstraint(sparse.csr_array([[1, 1], [1, 0]]), [6.2, 0], [8, np.inf])],
+        optimize.NonlinearConstraint(lambda p: float(p[0]) + float(p[1]), 6.2, 8),
+    ],
+)
+def test_a_path_shades_what_is_infeasible(constraints):
+    ax = jl.plot.path(bowl, run(), constraints=constraints)
+    assert_shaded(ax, lambda a, b: (a + b < 6.2) | (a + b > 8))
+    assert not drawn(ax, "equation")
+
+
+def test_an_equation_is_a_line_and_nan_is_infeasible():
+    def values(p):
+        return {"circle": p["a"] ** 2 + p["b"] ** 2, "far": p["a"], "root": jnp.sqrt(p["b"] - 2)}
+
+    constraint = jl.Constraint(values, {"circle": 30, "far": 9, "root": 0}, {"circle": 30, "far": 9, "root": np.inf})
+    ax = jl.plot.path(lambda p: p["a"], run({"a": STEPS[:, 0], "b": STEPS[:, 1]}), constraints=constraint)
+    (circle,) = drawn(ax, "equation")
+    assert_allclose(np.sum(circle.vertices**2, axis=1), 30, atol=0.01)
+    assert_shaded(ax, lambda a, b: b < 2)
 
 
 def test_a_surface_carries_the_path_without_the_padding_of_jit():

@@ -11,6 +11,7 @@ from jaxopt_lite.display.extras import import_extra
 _COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 COLORS = (*_COLORS, "#882255", "#999933", "#332288", "#888888", "#44AA99")
 _MARKERS = "os^Dv"
+_SHADE = "#F3E3DC"
 _DOT = 2  # the diameter of a point in a crowd, in printer's points
 
 
@@ -105,6 +106,19 @@ def draw_runs(ax: Any, curves: dict[Any, Any], ends: bool) -> None:
             ax.plot(*(part[-1:] for part in curve), "*", mfc=color, mec="white", ms=15, zorder=layer + 2)
     if list(curves) != [None]:
         add_legend(ax, entries)
+
+
+def draw_constraints(ax: Any, grid: Any, equations: Any, margins: Any) -> None:
+    """Shades where any margin is negative or NaN, and draws the zeros of each equation. All are given on the grid."""
+    # Each is shaded alone, since the least of several has kinks that a grid blurs. The shade is opaque, so it is even.
+    for margin in margins:
+        depth = np.max(abs(margin), where=np.isfinite(margin), initial=0) or 1
+        margin = np.nan_to_num(margin / depth, nan=-1, posinf=1, neginf=-1)
+        if margin.min() < 0:
+            ax.contourf(*grid, margin, levels=[-2, -1e-12], colors=_SHADE, zorder=0.4).set_gid("infeasible")
+    for miss in map(np.ma.masked_invalid, equations):
+        if (miss < 0).any() and (miss > 0).any():
+            ax.contour(*grid, miss, levels=[0], colors="0.2", linewidths=1.2, linestyles="dashed").set_gid("equation")
 
 
 def residual_axes(ax: Any) -> Any:
