@@ -16,6 +16,14 @@ import jaxopt_lite as jl
 
 _FOLDERS = "_constrained_minimisation", "_quadratic_problems"
 
+# Not for tuning. Of the 142 problems that `load` finds in sif2jax 0.0.8 with up to 300 variables, 1 to 1,000
+# constraints and a name that does not start with HS, these are number ⌊142·k/30⌋ by name, for k from 0.
+HELD_OUT = [
+    "ACOPP14", "ALSOTAME", "BATCH", "BT11", "BT3", "BT8", "CB2", "CRESC4", "DECONVC", "DEMYMALO", "DUAL1", "DUALC2",
+    "EXPFITA", "FEEDLOC", "GIGOMEZ3", "HAIFAS", "HIMMELBE", "HIMMELP6", "LSNNODOC", "MAKELA1", "MARINE", "NASH",
+    "PENTAGON", "POLAK4", "PORTFL3", "QPNBOEI2", "SIMPLLPA", "TENBARS1", "TRO3X3", "TRUSPYR2",
+]  # fmt: skip
+
 
 class Problem(NamedTuple):
     """0 <= constraints(x) <= upper, which is 0 or infinite."""
@@ -27,13 +35,15 @@ class Problem(NamedTuple):
     start: np.ndarray
     bounds: tuple[np.ndarray, np.ndarray]
     listed: float  # the least cost, or NaN. Some are wrong
+    args: tuple[Any, ...] = ()  # of both functions
 
     def solve(self, **options: Any) -> jl.Result:
-        constraint = jl.Constraint(self.constraints, 0, self.upper)
-        return jl.minimize(self.cost, self.start, bounds=jl.Bounds(*self.bounds), constraints=constraint, **options)
+        constraint = jl.Constraint(self.constraints, 0, self.upper, self.args)
+        bounds = jl.Bounds(*self.bounds)
+        return jl.minimize(self.cost, self.start, self.args, bounds=bounds, constraints=constraint, **options)
 
     def violation(self, x: Any) -> float:
-        values, x = np.asarray(self.constraints(jnp.asarray(x))), np.asarray(x)
+        values, x = np.asarray(self.constraints(jnp.asarray(x), *self.args)), np.asarray(x)
         return float(np.max([*-values, *(values - self.upper), *(self.bounds[0] - x), *(x - self.bounds[1]), 0]))
 
 
