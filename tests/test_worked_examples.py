@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import optimize
+from scipy import integrate, optimize
 
 import jaxopt_lite as jl
 from tests.cases import POPULATION, YEARS, growth
@@ -51,6 +51,20 @@ def test_ringing(example):
     with warnings.catch_warnings(action="ignore"):
         from_ones = optimize.curve_fit(model, circuit.t, circuit.volts, np.ones(4), maxfev=10**4)[0]
     assert np.sum((model(circuit.t, *from_ones) - circuit.volts) ** 2) > 10 * circuit.fit.rss
+
+
+def test_pendulum(example):
+    swing = example("pendulum")
+    t, (angle, speed, torque) = swing.t, (np.asarray(swing.result.x[key]) for key in ("angle", "speed", "torque"))
+    assert swing.result.success
+
+    def rates(time, state):
+        return state[1], np.interp(time, t, torque) - np.sin(state[0])
+
+    motion = integrate.solve_ivp(rates, t[[0, -1]], [0, 0], t_eval=t, rtol=1e-9, atol=1e-9).y
+    assert_allclose(motion, [angle, speed], atol=1e-3)
+    assert_allclose(motion[:, -1], [np.pi, 0], atol=1e-3)
+    assert 0.5 - 1e-6 < abs(torque).max() <= 0.5
 
 
 def test_population(example):
