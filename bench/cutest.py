@@ -18,6 +18,8 @@ _FOLDERS = "_constrained_minimisation", "_quadratic_problems"
 
 # Not for tuning. Of the 142 problems that `load` finds in sif2jax 0.0.8 with up to 300 variables, 1 to 1,000
 # constraints and a name that does not start with HS, these are number ⌊142·k/30⌋ by name, for k from 0.
+# sif2jax has some inequalities with the opposite sign to the rest. So DEMYMALO, HAIFAS, MAKELA1 and POLAK4 have no
+# minimum here. They stay, as tests of an honest failure.
 HELD_OUT = [
     "ACOPP14", "ALSOTAME", "BATCH", "BT11", "BT3", "BT8", "CB2", "CRESC4", "DECONVC", "DEMYMALO", "DUAL1", "DUALC2",
     "EXPFITA", "FEEDLOC", "GIGOMEZ3", "HAIFAS", "HIMMELBE", "HIMMELP6", "LSNNODOC", "MAKELA1", "MARINE", "NASH",
