@@ -20,7 +20,7 @@ from bench.timing import OURS
 SOLVERS = OURS, "SLSQP", "IPOPT"
 SETS = {"hs": cutest.hock_schittkowski, "held-out": lambda: cutest.HELD_OUT}
 FEASIBLE = 1e-6  # in the problem's own units
-STATIONARY = 1e-4
+STATIONARY = 1e-3  # a cost within 1e-8 of the least leaves a slope of 2e-4 on HS70
 SAME_COST = 1e-5  # relative, or absolute for a cost below 1
 NEARBY = 0.03  # likewise, for each parameter. At 0.01 the saddle of HS33 passes
 
