@@ -7,7 +7,19 @@ from importlib.metadata import version
 
 import jax
 
-from bench import batches, curves, laboratory, numpy_models, regression, solvers, sparse, starts, sweep, waits
+from bench import (
+    batches,
+    constrained,
+    curves,
+    laboratory,
+    numpy_models,
+    regression,
+    solvers,
+    sparse,
+    starts,
+    sweep,
+    waits,
+)
 from bench.timing import HEADER
 
 GROUPS = {
@@ -31,6 +43,7 @@ GROUPS = {
     "intervals": laboratory.intervals,
     "errors-in-x": laboratory.errors_in_x,
     "numpy": numpy_models.numpy_models,
+    "constrained": constrained.constrained,
     "fits": batches.fits,
     "straggler": batches.straggler,
     "roots": batches.roots,

@@ -18,6 +18,7 @@ from jaxopt_lite.status import Status
 
 # Tuned on the problems of Hock and Schittkowski.
 _FIRST_MU = 0.01
+_LAG = 0.03
 _MARGIN = 0.01
 _HALVINGS = 25
 _PATIENCE = 15  # iterations without a better point, once the barrier is at its least
@@ -121,7 +122,7 @@ class InteriorPoint(Method):
         duals, shift = jnp.clip(duals, central / 1e10, central * 1e10), jnp.where(is_fresh, 0, kkt.shift)
         moved = moved._replace(multipliers=y + length * dy, duals=duals, shift=shift)
 
-        is_better = errors.worst < 0.9 * state.best
+        is_better = (errors.worst < 0.9 * state.best) | ((length > 0.1) & (moved.cost < local.cost - 1e-6 * sizes.gain))
         is_last = (mu <= _least_mu(problem, state, sizes)) | is_near | (length < 0.01)
         moved = moved._replace(
             best=jnp.where(is_better, errors.worst, state.best), idle=jnp.where(is_better | ~is_last, 0, state.idle + 1)
@@ -180,11 +181,14 @@ def _lowered(
     """μ falls for as long as the point solves its barrier problem well enough, and ever faster."""
     size, mu = jnp.append(sizes.x, sizes.values), state.mu
     error = jnp.max(jnp.abs(gradient + barrier.force(state.duals)) * size)
-    error = jnp.maximum(error, ~state.is_restoring * jnp.max(jnp.abs(miss * sizes.cost / sizes.values), initial=0) / 10)
+    infeasibility = jnp.max(jnp.abs(miss / sizes.values), initial=0)
+    error = jnp.maximum(error, ~state.is_restoring * sizes.cost * infeasibility / 10)
     for _ in range(3):
         is_solved = jnp.maximum(error, jnp.max(barrier.exists * jnp.abs(products - mu))) <= 30 * mu
         mu = jnp.where(is_solved, mu * jnp.minimum(0.2, jnp.sqrt(mu / sizes.cost)), mu)
-    return jnp.maximum(mu, jnp.minimum(state.mu, _least_mu(problem, state, sizes)))
+    # A point that nears its limits long before it meets the constraints can take only short steps.
+    lag = ~state.is_restoring * _LAG * sizes.cost * jnp.minimum(infeasibility, 1) / state.duals.size**0.5
+    return jnp.maximum(jnp.maximum(mu, lag), _least_mu(problem, state, sizes))
 
 
 def _search(

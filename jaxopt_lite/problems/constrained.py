@@ -117,7 +117,8 @@ class Constrained(Objective):
         forces = movable * jnp.nan_to_num(forces + jnp.abs(weight * local.gradient), posinf=0)
         nearest = jnp.min(jnp.abs(jnp.stack(self.sides) - local.values), axis=0)  # for a constraint that is level here
         values = nonzero(jnp.maximum(values, jnp.nan_to_num(nearest, posinf=0)))
-        cost = nonzero(jnp.max(forces * x))
+        # With a constant cost, all forces vanish at a solution, and no size is better than another.
+        cost = jnp.where(jnp.all(unread_elements(self.cost, local.x)), 1, nonzero(jnp.max(forces * x)))
         gain = jnp.nan_to_num(inner(jnp.abs(weight * local.gradient), movable * x), posinf=0)
         return Sizes(x, values, forces, cost, jnp.maximum(gain, 1e-3 * cost))
 

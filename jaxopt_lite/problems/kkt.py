@@ -20,13 +20,14 @@ from jaxopt_lite.linalg.shifts import with_least_shift
 from jaxopt_lite.problems.constrained import Constrained, Local, Product, Sizes
 
 _MOST_SOLVES = 12
+_EXACT = 1e-8  # the miss that may be left, relative to the step
 
 
 class Kkt(NamedTuple):
     local: Local
     softness: jax.Array  # E
     stiffness: jax.Array  # 1 / E, as far as rounding allows
-    unit: jax.Array  # of each constraint's value
+    sizes: Sizes
     inverse: Product
     shift: jax.Array  # of the Hessian, in costs per squared size, that the factor has needed
 
@@ -46,9 +47,9 @@ class Kkt(NamedTuple):
         x, shrink = local.x, free * sizes.x / jnp.sqrt(sizes.cost)
         stiffness = 1 / (softness + problem.eps**0.5 * sizes.values**2 / sizes.cost)
         springs = springs + problem.eps**0.75 * sizes.cost / sizes.x**2
-        lagrangian = problem.lagrangian(*pulls, (springs, x), (stiffness, local.values))
+        lagrangian = problem.lagrangian(pulls[0], pulls[1], (springs, x), (stiffness, local.values))
         shift, solve = (_sparse if problem.sparsity else _dense)(lagrangian, x, shrink, first)
-        return cls(local, softness, stiffness, sizes.values, lambda right: shrink * solve(shrink * right), shift)
+        return cls(local, softness, stiffness, sizes, lambda right: shrink * solve(shrink * right), shift)
 
     def solve(self, force: jax.Array, miss: jax.Array) -> tuple[jax.Array, jax.Array]:
         local, stiffness = self.local, self.stiffness
@@ -58,12 +59,13 @@ class Kkt(NamedTuple):
             change = -self.inverse(force + local.backward(stiffness * miss))
             moved = miss + local.forward(change)
             miss = moved * (1 - self.softness * stiffness)
-            size, before = jnp.max(jnp.abs(miss) / self.unit, initial=0), size
+            size, before = jnp.max(jnp.abs(miss) / self.sizes.values, initial=0), size
             return dx + change, dy + stiffness * moved, jnp.zeros_like(force), miss, size, before, count + 1
 
         def is_worthwhile(carry: Any) -> jax.Array:
-            *_, size, before, count = carry
-            return (count == 0) | ((count < _MOST_SOLVES) & (size < 0.9 * before) & (size > jnp.finfo(size.dtype).eps))
+            dx, *_, size, before, count = carry
+            enough = jnp.maximum(jnp.finfo(size.dtype).eps, _EXACT * jnp.max(jnp.abs(dx) / self.sizes.x))
+            return (count == 0) | ((count < _MOST_SOLVES) & (size < 0.9 * before) & (size > enough))
 
         endless = jnp.full((), jnp.inf, miss.dtype)
         start = jnp.zeros_like(force), jnp.zeros_like(miss), force, miss, endless, endless, jnp.int32(0)
