@@ -23,6 +23,7 @@ from jaxopt_lite.fitting.statistics import Statistics
 from jaxopt_lite.inputs.arrays import is_traced
 from jaxopt_lite.inputs.options import as_loss, as_mode
 from jaxopt_lite.inputs.pytrees import as_args
+from jaxopt_lite.inputs.variables import Variables, as_real, jac_through, through
 from jaxopt_lite.linalg.dense import cholesky_solve, identity, nonzero
 from jaxopt_lite.problems.box import Box
 from jaxopt_lite.problems.objective import Objective
@@ -30,7 +31,7 @@ from jaxopt_lite.problems.residuals import Residuals
 from jaxopt_lite.problems.sparsity import with_sparsity
 from jaxopt_lite.result import Result, names_of
 from jaxopt_lite.runtime.implicit import differentiated_as
-from jaxopt_lite.solve import call_cost, call_residuals, guided
+from jaxopt_lite.solve import as_call, call_cost, call_residuals, guided
 from jaxopt_lite.status import Status, has_failed
 
 _MOST_GRADIENTS = 2**26  # entries, for `of`: about 3 GB of work space
@@ -48,6 +49,7 @@ def uncertainty(
     loss: str = "linear",
     f_scale: float = 1.0,
     loss_axis: int | None = None,
+    has_aux: bool = False,
     jac: str | bool | Callable[..., Any] | None = "auto",
 ) -> Fit:
     """The errors of a solution, as a `Fit` whose parameters are named after their places in `result.x`.
@@ -56,12 +58,14 @@ def uncertainty(
         fun: The function that was solved, with the same `args`.
         result: What the solver returned. It holds the bounds, and a parameter with equal bounds counts as fixed.
         of: A function of `x`, such as `lambda x: x["poses"][-1]`. The fit is then of its values alone, and the whole
-            covariance, which is limited to 5,000 parameters, is not needed.
+            covariance, which is limited to 5,000 parameters, is not needed. Complex parameters need it, to say which
+            real quantities are meant.
         kind: `"residuals"` after `least_squares`, or `"nll"` after minimising a negative log-likelihood, summed over
             the observations. The covariance is then the inverse Hessian.
         absolute_sigma: Whether the residuals are already divided by their true standard deviations. If not, their
             common size is estimated.
         loss: The loss that `least_squares` was given, with its `f_scale` and `loss_axis`.
+        has_aux: Whether `fun` returns a pair, as for the solver.
         jac: How to differentiate, as for the solver.
 
     Examples:
@@ -77,13 +81,22 @@ def uncertainty(
         raise ValueError(f'kind={kind!r} is not one of "residuals" and "nll".')
     if not isinstance(result, Result):
         raise TypeError(f"result is a {type(result).__name__}. Give what least_squares or minimize returned.")
+    _require_regular(result)
     fun, jac = apart(fun, jac)
-    x, mode, box = result.x, as_mode(jac), Box(*result._bounds or ())
-    chosen = None if of is None else _chosen(of, x)
+    x, mode, box = result._solved(result.x), as_mode(jac), Box(*result._bounds or ())
+    x, variables = jax.tree.map(as_real, x), Variables.of(result.x, x)
+    if of is None and variables is not None and any(variables.are_complex):
+        raise ValueError("result.x is complex. Choose real quantities, as with of=lambda z: (z.real, z.imag).")
+    chosen = None if of is None else _chosen(of, x, variables)
     shown = x if chosen is None else chosen.output
     require_room(_count(shown), "uncertainty", "Choose some with of=lambda x: ...")
-    function = stage(call_cost if kind == "nll" else call_residuals, x, fun, *as_args(args))
-    robust, note = as_loss(loss, f_scale, loss_axis, function.output), guided(function, box, jac)
+    function = stage(
+        call_cost if kind == "nll" else call_residuals, x, *as_call(variables, has_aux, fun, as_args(args))
+    )
+    robust, note = (
+        as_loss(loss, f_scale, loss_axis, function.output),
+        guided(function, box, jac_through(variables, jac)),
+    )
     if kind == "nll":
         problem = Objective(function, x, box, mode)
     else:
@@ -93,8 +106,8 @@ def uncertainty(
     params, cov, statistics, status, met, mismatch = _assess(problem, chosen, result.status, result.cost, known_scale)
     if not is_traced(mismatch) and mismatch:
         raise ValueError(
-            "result.cost is not the cost of fun at result.x. Give the same fun, args and loss options as the solver "
-            'had, and kind="nll" after minimize.'
+            "result.cost is not the cost of fun at result.x. Give the same fun, args, has_aux and loss options as the "
+            'solver had, and kind="nll" after minimize.'
         )
     noise = "likelihood" if kind == "nll" else "robust" if robust else "gaussian"
     names, shapes = tuple(names_of(shown)), tuple(leaf.shape for leaf in jax.tree.leaves(shown))
@@ -117,14 +130,27 @@ def uncertainty(
     return Fit(*fields, _evidence=Evidence(function, like, box, mode, (), noise), _blame=result._blame)
 
 
+def _require_regular(result: Result) -> None:
+    if result._is_penalised:
+        raise ValueError(
+            "result has an l1 penalty, which biases it, so the curvature does not give its errors. Use a bootstrap, or "
+            "solve again without l1 and with the zeros fixed, for errors that take that choice as given."
+        )
+    if jax.tree.leaves(result.multipliers):
+        raise ValueError(
+            "result has constraints, which these errors would ignore. Solve again without those that are not active, "
+            "and write the others as bounds, or use them to eliminate parameters."
+        )
+
+
 def _count(tree: Any) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
 
-def _chosen(of: Any, x: Any) -> Program:
+def _chosen(of: Any, x: Any, variables: Variables | None) -> Program:
     if not callable(of):
         raise TypeError(f"of is a {type(of).__name__}. Give a function of x, such as lambda x: x[:3].")
-    chosen = stage(call_given, x, of)
+    chosen = stage(call_given, x, *through(variables, of))
     if not _count(chosen.output) or any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(chosen.output)):
         raise ValueError("of must return real floating-point values, and at least one.")
     if (size := _count(chosen.output) * _count(x)) > _MOST_GRADIENTS:

@@ -1,5 +1,6 @@
 """Bounds as users write them, turned into a `Box`."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,9 @@ from jaxopt_lite.inputs.arrays import as_floats, is_traced
 from jaxopt_lite.inputs.faults import locate
 from jaxopt_lite.inputs.fixed import holding
 from jaxopt_lite.inputs.labels import require_same_order
-from jaxopt_lite.inputs.pytrees import as_args, as_start
+from jaxopt_lite.inputs.parts import spread
+from jaxopt_lite.inputs.pytrees import as_args
+from jaxopt_lite.inputs.variables import Variables, as_real, as_variables
 from jaxopt_lite.problems.box import Box
 
 
@@ -19,7 +22,7 @@ class Bounds(NamedTuple):
     """Limits on the parameters. The function is never evaluated outside them.
 
     Each side is None, one number for all, or has the structure of the start, with None or a number in place of any
-    part. A parameter whose two limits are equal is held at that value.
+    part. A dict needs only the keys that it limits. A parameter whose two limits are equal is held at that value.
     """
 
     lower: Any = None
@@ -28,15 +31,19 @@ class Bounds(NamedTuple):
 
 def as_problem(
     x0: Any, args: Any, bounds: Any = None, fixed: Any = None, pairs: bool = False
-) -> tuple[Any, tuple[Any, ...], Box]:
-    """A solver's start, arguments and box. Their labels are compared first, since arrays have none."""
+) -> tuple[Any, tuple[Any, ...], Box, Variables | None]:
+    """A solver's real start, its arguments and box, and the way back to the user's start if that differs.
+
+    Their labels are compared first, since arrays have none.
+    """
     if type(x0) not in (np.ndarray, list, float, int):
         require_same_order(x0=x0, bounds=bounds, fixed=fixed, args=args)
-    start = as_start(x0)
+    start, variables = as_variables(x0)
     if pairs and isinstance(bounds, list | tuple | np.ndarray | jax.Array) and not isinstance(bounds, Bounds):
         _require_sorted_keys(x0)
     box = as_box(bounds, start, pairs)
-    return start, as_args(args), box if fixed is None else holding(box, start, fixed)
+    box = box if fixed is None else holding(box, start, fixed)
+    return start if variables is None else jax.tree.map(as_real, start), as_args(args), box, variables
 
 
 def _require_sorted_keys(x0: Any) -> None:
@@ -45,7 +52,7 @@ def _require_sorted_keys(x0: Any) -> None:
         if type(node) is dict and list(node) != sorted(node):
             raise ValueError(
                 f"x0 has the keys {join(list(map(repr, node)))}, and bounds does not say which pair belongs to "
-                "which. Write jl.Bounds(lower, upper), with a dict for each side."
+                "which. Write bounds={name: (low, high)}, or jl.Bounds(lower, upper) with a dict for each side."
             )
         if type(node) is dict:
             _require_sorted_keys(list(node.values()))
@@ -55,9 +62,11 @@ def as_box(bounds: Any, x0: Any, pairs: bool) -> Box:
     """The box for a start. A bare sequence is `(low, high)` for each parameter if `pairs`, else `(lower, upper)`."""
     if bounds is None:
         return Box()
-    leaves = jax.tree.leaves(x0)
+    leaves = list(map(as_real, jax.tree.leaves(x0)))
     if hasattr(bounds, "lb"):  # scipy.optimize.Bounds
         bounds = Bounds(bounds.lb, bounds.ub)
+    elif isinstance(bounds, Mapping):
+        bounds = _from_names(bounds, "bounds")
     elif not isinstance(bounds, Bounds):
         bounds = _from_pairs(bounds, x0) if pairs else _from_sides(bounds)
     if hasattr(bounds.lower, "to_numpy"):
@@ -93,6 +102,15 @@ def require_inside(box: Box, x0: Any, name: str) -> None:
         raise ValueError(f"{name} is outside the bounds{locate(outside, 'parameter')}. Start inside them, or on them.")
 
 
+def _from_names(bounds: Any, name: str) -> Bounds:
+    if isinstance(bounds, Mapping):
+        pairs = {key: _from_names(part, f"{name}[{key!r}]") for key, part in bounds.items() if part is not None}
+        return Bounds(*({key: pair[side] for key, pair in pairs.items()} for side in (0, 1)))
+    if not (isinstance(bounds, tuple | list) or np.ndim(bounds)) or len(bounds) != 2:
+        raise ValueError(f"{name} must be a pair (low, high), with None for no limit.")
+    return Bounds(*bounds)
+
+
 def _from_sides(bounds: Any) -> Bounds:
     if not isinstance(bounds, tuple | list | np.ndarray | jax.Array) or len(bounds) != 2:
         raise ValueError("bounds must be (lower, upper) here, as in SciPy, or jl.Bounds(lower, upper).")
@@ -108,6 +126,8 @@ def _from_pairs(bounds: Any, x0: Any) -> Bounds:
             f"bounds has shape {table.shape}, but minimize takes one (low, high) pair for each of the {sum(sizes)} "
             "parameters, as in SciPy. For two sides, write jl.Bounds(lower, upper)."
         )
+    if table.dtype.kind == "c":
+        raise TypeError("bounds has complex pairs. Write jl.Bounds(lower, upper), or a dict by name.")
 
     def side(column: Any) -> Any:
         stops = np.cumsum(sizes)
@@ -133,27 +153,10 @@ def _pair_table(pairs: Any) -> Any:
 
 
 def _side(limits: Any, x0: Any, missing: float) -> list[Any]:
-    """One flat array for each leaf of `x0`."""
-    if isinstance(x0, np.ndarray | jax.Array):
-        if isinstance(limits, list | tuple):
-            limits = [missing if limit is None else limit for limit in limits]
-        array = as_floats(missing if limits is None else limits, "bounds")
-        if array.size != 1 and array.shape != x0.shape[x0.ndim - array.ndim :]:
-            raise ValueError(f"bounds has a side of shape {array.shape}, but the start has shape {x0.shape}.")
-        return [(np.zeros(x0.shape, array.dtype) + (array.reshape(()) if array.size == 1 else array)).ravel()]
-    if limits is None or jnp.isscalar(limits):
-        return [part for leaf in jax.tree.leaves(x0) for part in _side(limits, leaf, missing)]
-    tree: Any
-    children, tree = jax.tree.flatten(x0, is_leaf=lambda node: node is not x0)
-    try:
-        parts = tree.flatten_up_to(limits)
-    except ValueError as error:
-        raise ValueError(f"bounds does not have the structure of the start: {error}") from None
+    """One flat array for each leaf of `x0`. A real limit on a complex parameter is for both of its parts."""
     return [
-        flat
-        for part, child in zip(parts, children, strict=True)
-        if child is not None
-        for flat in _side(part, child, missing)
+        array.repeat(2) if leaf.dtype.kind == "c" != array.dtype.kind else as_real(array).ravel()
+        for array, leaf in zip(spread(limits, x0, missing, "bounds"), jax.tree.leaves(x0), strict=True)
     ]
 
 

@@ -1,21 +1,26 @@
 """The parts of a start that a solver is to hold."""
 
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Set
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lite.display.table import join
 from jaxopt_lite.inputs.arrays import is_traced
 from jaxopt_lite.inputs.faults import locate
+from jaxopt_lite.inputs.parts import parts_of
+from jaxopt_lite.inputs.variables import as_real
 from jaxopt_lite.problems.box import Box
 
 
 def holding(box: Box, x0: Any, fixed: Any) -> Box:
     """The box, with both limits of each fixed parameter at its start."""
     masks, leaves = _masks(fixed, x0, "fixed"), jax.tree.leaves(x0)
+    masks = [
+        a[..., None] if leaf.dtype.kind == "c" and np.ndim(a) else a for a, leaf in zip(masks, leaves, strict=True)
+    ]
+    leaves = list(map(as_real, leaves))
     xp: Any = jnp if is_traced((masks, leaves, box)) else np
     held = xp.concatenate([xp.broadcast_to(a, leaf.shape).ravel() for a, leaf in zip(masks, leaves, strict=True)])
     x = xp.concatenate([xp.ravel(leaf) for leaf in leaves]).astype(jnp.result_type(*leaves))
@@ -35,27 +40,10 @@ def _masks(fixed: Any, x0: Any, name: str) -> list[Any]:
         return [fixed] * len(jax.tree.leaves(x0))
     if isinstance(x0, np.ndarray | jax.Array):
         return [_mask(fixed, x0.shape, name)]
-    tree: Any
-    children, tree = jax.tree.flatten_with_path(x0, is_leaf=lambda node: node is not x0)
-    keys = [getattr(path[0], "key", getattr(path[0], "name", None)) for path, _ in children]
     fixed = [fixed] if isinstance(fixed, str) else fixed
     if isinstance(fixed, list | tuple | Set) and all(isinstance(key, str) for key in fixed):
         fixed = dict.fromkeys(fixed, True)
-    if isinstance(fixed, Mapping):
-        if unknown := [repr(key) for key in fixed if key not in keys]:
-            known = join([repr(key) for key in keys if key is not None] or ["no names"])
-            raise ValueError(f"{name} has {join(unknown)}, but the start has {known} there.")
-        parts = [fixed.get(key) for key in keys]
-    else:
-        try:
-            parts = tree.flatten_up_to(type(x0)(fixed) if {type(x0), type(fixed)} == {list, tuple} else fixed)
-        except ValueError as error:
-            raise ValueError(f"{name} does not have the structure of the start: {error}") from None
-    return [
-        mask
-        for part, (path, child) in zip(parts, children, strict=True)
-        for mask in _masks(part, child, name + jax.tree_util.keystr(path))
-    ]
+    return [mask for part in parts_of(fixed, x0, name) for mask in _masks(*part)]
 
 
 def _mask(fixed: Any, shape: tuple[int, ...], name: str) -> Any:

@@ -27,7 +27,10 @@ class Controls(NamedTuple):
 def as_cost(cost: Any) -> jax.Array:
     """What a function to minimise returned, if that is one real number."""
     if cost is None or isinstance(cost, tuple | list | dict):
-        raise TypeError(f"fun returned {type(cost).__name__}, but minimize needs a scalar. Return the cost alone.")
+        raise TypeError(
+            f"fun returned {type(cost).__name__}, but minimize needs a scalar. Return the cost alone, or a pair "
+            "(cost, aux) with has_aux=True."
+        )
     cost = jnp.asarray(cost)
     if cost.size != 1:
         raise ValueError(
@@ -37,6 +40,13 @@ def as_cost(cost: Any) -> jax.Array:
     if jnp.iscomplexobj(cost):
         raise TypeError("fun returned a complex number. Return a real cost, such as its abs() or its .real.")
     return cost
+
+
+def without_aux(fun: Callable[..., Any], x: Any, *args: Any) -> Any:
+    both = fun(x, *args)
+    if not (isinstance(both, (tuple, list)) and len(both) == 2):
+        raise TypeError("has_aux=True says that fun returns a pair (value, aux). Return both, or leave out has_aux.")
+    return both[0]
 
 
 def as_tolerance(tol: Any) -> Any:

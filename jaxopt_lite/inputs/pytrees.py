@@ -13,26 +13,28 @@ from jaxopt_lite.inputs.faults import all_finite, require_finite
 from jaxopt_lite.inputs.labels import has_columns, require_aligned
 
 
-def as_start(x0: Any, name: str = "x0") -> Any:
-    """A pytree of finite float32 or float64 arrays. A list or tuple of numbers is one array."""
+def as_start(x0: Any, name: str = "x0", takes_complex: bool = False) -> Any:
+    """A pytree of finite arrays in single or double precision. A list or tuple of numbers is one array."""
     if is_ready(x0) and x0.size and all_finite(x0):
         return x0
     if x0 is None:
         raise ValueError(f"{name} is None. Give a number, a list of numbers, an array or a pytree of them.")
     if type(x0) is np.ndarray or is_table(x0):
-        start = _as_parameters(x0, name)
+        start = _as_parameters(x0, name, takes_complex)
         size = start.size
     else:
-        start = jax.tree.map_with_path(lambda path, v: _as_parameters(v, name + jax.tree_util.keystr(path)), x0)
+        start = jax.tree.map_with_path(
+            lambda path, v: _as_parameters(v, name + jax.tree_util.keystr(path), takes_complex), x0
+        )
         size = sum(leaf.size for leaf in jax.tree.leaves(start))
     if size == 0:
         raise ValueError(f"{name} is empty. Give a start for at least one parameter.")
     return start
 
 
-def _as_parameters(value: Any, name: str) -> Any:
+def _as_parameters(value: Any, name: str, takes_complex: bool) -> Any:
     array = value if is_ready(value) or getattr(value, "dtype", None) == np.float16 else as_floats(value, name)
-    if array.dtype not in FLOATS:
+    if array.dtype not in FLOATS and not (takes_complex and array.dtype.kind == "c"):
         remedy = "Give real and imaginary parts apart." if array.dtype.kind == "c" else "Use float32 or float64."
         raise TypeError(f"{name} has dtype {array.dtype}. {remedy}")
     require_finite(array, name, "Start from finite values.")
