@@ -27,11 +27,12 @@ from jaxopt_lite.display.drawing import (
     residual_axes,
 )
 from jaxopt_lite.fitting.fit import Fit
-from jaxopt_lite.inputs.arrays import as_floats
+from jaxopt_lite.inputs.arrays import FLOATS, as_floats
 from jaxopt_lite.inputs.faults import require_none
 from jaxopt_lite.inputs.labels import has_columns, named_columns, require_aligned, require_symmetric_labels
 from jaxopt_lite.inputs.pytrees import as_args
-from jaxopt_lite.result import History, names_of
+from jaxopt_lite.inputs.variables import as_real
+from jaxopt_lite.result import History, Result, names_of
 from jaxopt_lite.status import Outcome
 
 _GRID = 80  # points along each side
@@ -230,7 +231,8 @@ def _history(label: Any, run: Any) -> History:
     _require_single(name, run)
     if run.history is None:
         raise ValueError(f"{name} has no history. Solve it with history=True.")
-    x, cost = jax.tree.map(lambda leaf: np.asarray(leaf, float)[: int(run.nit) + 1], run.history)
+    x = jax.tree.map(as_real, run._solved(run.history.x)) if isinstance(run, Result) else run.history.x
+    x, cost = jax.tree.map(lambda leaf: np.asarray(leaf, float)[: int(run.nit) + 1], (x, run.history.cost))
     return History(np.hstack([leaf.reshape(len(cost), leaf[0].size) for leaf in jax.tree.leaves(x)]), cost)
 
 
@@ -242,6 +244,9 @@ def _landscape(fun: Callable[..., Any], runs: Any, args: Any, limits: Any) -> tu
         raise ValueError(
             f"A picture of the cost needs 2 parameters, but a run has {min(counts)}. Use plot.convergence."
         )
+    solutions = [run.x for run in runs.values() if isinstance(run, Result)]
+    if any(getattr(leaf, "dtype", object) not in FLOATS for leaf in jax.tree.leaves(solutions)):
+        raise ValueError("A picture of the cost needs a start of real numbers alone. Use plot.convergence.")
     if limits is None:
         points = np.ma.masked_invalid(np.vstack([history.x for history in histories.values()]))
         low, high = points.min(axis=0).data, points.max(axis=0).data

@@ -62,7 +62,8 @@ def as_box(bounds: Any, x0: Any, pairs: bool) -> Box:
     """The box for a start. A bare sequence is `(low, high)` for each parameter if `pairs`, else `(lower, upper)`."""
     if bounds is None:
         return Box()
-    leaves = list(map(as_real, jax.tree.leaves(x0)))
+    given = jax.tree.leaves(x0)
+    leaves = list(map(as_real, given))
     if hasattr(bounds, "lb"):  # scipy.optimize.Bounds
         bounds = Bounds(bounds.lb, bounds.ub)
     elif isinstance(bounds, Mapping):
@@ -71,7 +72,7 @@ def as_box(bounds: Any, x0: Any, pairs: bool) -> Box:
         bounds = _from_pairs(bounds, x0) if pairs else _from_sides(bounds)
     if hasattr(bounds.lower, "to_numpy"):
         require_same_order(bounds=bounds)
-    lower, upper = _side(bounds.lower, x0, -np.inf), _side(bounds.upper, x0, np.inf)
+    lower, upper = _side(bounds.lower, x0, given, -np.inf), _side(bounds.upper, x0, given, np.inf)
     if is_traced(lower + upper):
         return Box(
             *(
@@ -152,11 +153,11 @@ def _pair_table(pairs: Any) -> Any:
     return as_floats(filled([filled(pair) for pair in pairs]), "bounds")
 
 
-def _side(limits: Any, x0: Any, missing: float) -> list[Any]:
+def _side(limits: Any, x0: Any, leaves: list[Any], missing: float) -> list[Any]:
     """One flat array for each leaf of `x0`. A real limit on a complex parameter is for both of its parts."""
     return [
         array.repeat(2) if leaf.dtype.kind == "c" != array.dtype.kind else as_real(array).ravel()
-        for array, leaf in zip(spread(limits, x0, missing, "bounds"), jax.tree.leaves(x0), strict=True)
+        for array, leaf in zip(spread(limits, x0, missing, "bounds"), leaves, strict=True)
     ]
 
 

@@ -48,15 +48,15 @@ class Split:
             starts.append(signed(weight, leaf, leaf))
             lower.append(signed(weight, low, high).ravel())
             upper.append(signed(weight, high, low).ravel())
-        return tree.unflatten(starts), Box(xp.concatenate(lower), xp.concatenate(upper))
+        return jax.tree.unflatten(tree, starts), Box(xp.concatenate(lower), xp.concatenate(upper))
 
     def joined(self, halves: Any, axis: int = 0) -> Any:
         """x, from arrays with this many leading axes."""
         (leaves, tree), rows = jax.tree.flatten(halves), (slice(None),) * axis
         pairs = zip(leaves, self.weights, strict=True)
-        return tree.unflatten(a if weight is None else a[*rows, 0] - a[*rows, 1] for a, weight in pairs)
+        return jax.tree.unflatten(tree, [a if weight is None else a[*rows, 0] - a[*rows, 1] for a, weight in pairs])
 
-    def penalty(self, halves: Any) -> jax.Array:
+    def penalty(self, halves: Any) -> Any:
         # The derivative by a weight of zero needs |p|. Elsewhere, a kink would only add to what must be compiled.
         size = (lambda a: jnp.where(a < 0, -a, a)) if self.may_be_zero else lambda a: a
         return sum(jnp.sum(weight * (size(a[0]) + a[1])) for a, weight in self._weighted(halves))
@@ -83,7 +83,9 @@ def as_split(l1: Any, x0: Any, variables: Variables | None) -> Split | None:
     """For a real start. None if nothing has a weight."""
     leaves, tree = jax.tree.flatten(x0)
     are_complex = [False] * len(leaves) if variables is None else variables.are_complex
-    like = tree.unflatten(a[..., 0] if is_complex else a for a, is_complex in zip(leaves, are_complex, strict=True))
+    like = jax.tree.unflatten(
+        tree, [a[..., 0] if is_pair else a for a, is_pair in zip(leaves, are_complex, strict=True)]
+    )
     weights: list[Any] = []
     for weight, leaf, is_complex in zip(spread(l1, like, 0.0, "l1"), leaves, are_complex, strict=True):
         is_bad = ~((weight >= 0) & (weight < np.inf))

@@ -40,10 +40,11 @@ def spread(given: Any, x0: Any, missing: float, name: str) -> list[Any]:
     if not isinstance(x0, np.ndarray | jax.Array):
         if given is None or jnp.isscalar(given):
             return [array for leaf in jax.tree.leaves(x0) for array in spread(given, leaf, missing, name)]
+        _require_parameters(given, x0, name)
         return [
             array for part, child, place in parts_of(given, x0, name) for array in spread(part, child, missing, place)
         ]
-    if isinstance(given, Mapping):
+    if isinstance(given, dict):
         raise ValueError(f"{name} is a dict, but the start is an array there. To use names, make the start a dict.")
     if isinstance(given, list | tuple):
         blank = complex(missing, missing) if x0.dtype.kind == "c" and complex in map(type, given) else missing
@@ -54,3 +55,13 @@ def spread(given: Any, x0: Any, missing: float, name: str) -> list[Any]:
     if array.dtype.kind == "c" and x0.dtype.kind != "c":
         raise TypeError(f"{name} is complex, but the start is real there. Give real numbers.")
     return [np.zeros(x0.shape, array.dtype) + (array.reshape(()) if array.size == 1 else array)]
+
+
+def _require_parameters(given: Any, x0: Any, name: str) -> None:
+    """A field of a module that is named must be solved for."""
+    named = [key for key, part in given.items() if part is not None] if isinstance(given, Mapping) else []
+    if riders := [repr(key) for key in named if getattr(x0, str(key), True) is None]:
+        raise ValueError(
+            f"{name} has {join(riders)}, which the start does not hold as a parameter. To solve for a field of a "
+            "module, make it an array of floats."
+        )

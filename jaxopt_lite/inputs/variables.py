@@ -7,7 +7,7 @@ import numbers
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxopt_lite.compiler.control_flow import STATIC
 from jaxopt_lite.compiler.host_function import is_array
-from jaxopt_lite.inputs.arrays import is_key
+from jaxopt_lite.inputs.arrays import FLOATS, is_key, is_ready
 from jaxopt_lite.inputs.pytrees import as_start, is_table
 
 
@@ -33,9 +33,10 @@ class Variables:
         if x is parameters and not any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(x)):
             return None
         leaves, tree = jax.tree.flatten(x)
-        given = tree.flatten_up_to(parameters)
+        given = cast(Any, tree).flatten_up_to(parameters)
         roles = tuple("rider" if a is None else "complex" if a.dtype.kind == "c" else "real" for a in given)
-        return cls(tree.unflatten(a if role == "rider" else 0 for a, role in zip(leaves, roles, strict=True)), roles)
+        blanked = [leaf if role == "rider" else 0 for leaf, role in zip(leaves, roles, strict=True)]
+        return cls(jax.tree.unflatten(tree, blanked), roles)
 
     def whole(self, real: Any) -> Any:
         """What the user sees."""
@@ -43,14 +44,14 @@ class Variables:
 
     def parameters(self, real: Any) -> list[Any]:
         pairs = zip(jax.tree.leaves(real), self.are_complex, strict=True)
-        return [leaf[..., 0] + 1j * leaf[..., 1] if is_complex else leaf for leaf, is_complex in pairs]
+        return [_as_complex(leaf) if is_complex else leaf for leaf, is_complex in pairs]
 
     def with_riders(self, parameters: list[Any], rows: tuple[int, ...] = ()) -> Any:
         """If the parameters have leading axes of the shape `rows`, the arrays that ride get them too."""
         (leaves, tree), remaining = jax.tree.flatten(self.template), iter(parameters)
         leaves = [jnp.broadcast_to(leaf, rows + leaf.shape) if rows and is_array(leaf) else leaf for leaf in leaves]
         pairs = zip(leaves, self.roles, strict=True)
-        return tree.unflatten(leaf if role == "rider" else next(remaining) for leaf, role in pairs)
+        return jax.tree.unflatten(tree, [leaf if role == "rider" else next(remaining) for leaf, role in pairs])
 
     @property
     def riders(self) -> tuple[tuple[str, bool], ...]:
@@ -88,11 +89,14 @@ def jac_through(variables: Variables | None, jac: Any) -> Any:
 
 def as_variables(x0: Any) -> tuple[Any, Variables | None]:
     """The parameters of a start, as arrays that may be complex, and the way back from their real parts."""
-    if type(x0) is np.ndarray or type(x0) is float or is_table(x0):
-        start = as_start(x0, takes_complex=True)
-        return start, Variables.of(start, start) if start.dtype.kind == "c" else None
-    start = as_start(parameters := parameters_of(x0), takes_complex=True)
+    if _is_real(x0) or (type(x0) in (list, dict) and all(map(_is_real, x0.values() if type(x0) is dict else x0))):
+        return as_start(x0), None  # the search below would add a tenth to a small solve
+    start = as_start(parameters := x0 if is_table(x0) else _parameters_of(x0), takes_complex=True)
     return start, Variables.of(start if parameters is x0 else x0, start)
+
+
+def _is_real(value: Any) -> bool:
+    return type(value) in (float, int) or is_ready(value) or (isinstance(value, jax.Array) and value.dtype in FLOATS)
 
 
 def as_real(array: Any) -> Any:
@@ -101,7 +105,12 @@ def as_real(array: Any) -> Any:
     return (jnp if isinstance(array, jax.Array) else np).stack([array.real, array.imag], axis=-1)
 
 
-def parameters_of(x: Any) -> Any:
+def _as_complex(parts: Any) -> Any:
+    real, imaginary = parts[..., 0], parts[..., 1]
+    return jax.lax.complex(real, imaginary) if isinstance(parts, jax.Array) else real + 1j * imaginary
+
+
+def _parameters_of(x: Any) -> Any:
     """The same pytree, with None for each leaf that rides along. The very same object if none does.
 
     Numbers are parameters, unless the library of a module that holds them has another convention.
@@ -132,7 +141,7 @@ def parameters_of(x: Any) -> Any:
             return jax.tree.map(lambda leaf: leaf if test(leaf) else None, node)
         return node if _is_number(node) else None
 
-    parameters = tree.unflatten(map(chosen, nodes))
+    parameters = jax.tree.unflatten(tree, map(chosen, nodes))
     # Without any parameter, the start is refused for what it does hold.
     return parameters if 0 < len(jax.tree.leaves(parameters)) < len(jax.tree.leaves(x)) else x
 
