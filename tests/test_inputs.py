@@ -341,7 +341,7 @@ def test_bad_fits(changes, error, message):
         (jl.minimize, jnp.sum, {"a": np.nan}, ValueError, r"x0\['a'\] has NaN"),
         (jl.minimize, jnp.sum, [], ValueError, "x0 is empty"),
         (jl.minimize, jnp.sum, None, ValueError, "x0 is None"),
-        (jl.minimize, jnp.sum, [1j], TypeError, "real and imaginary"),
+        (jl.minimize, jnp.sum, [1j], TypeError, "Return a real cost"),
         (jl.least_squares, lambda x: x * np.zeros(0), 1, ValueError, "no residuals"),
     ],
 )
