@@ -155,10 +155,12 @@ def _pair_table(pairs: Any) -> Any:
 
 def _side(limits: Any, x0: Any, leaves: list[Any], missing: float) -> list[Any]:
     """One flat array for each leaf of `x0`. A real limit on a complex parameter is for both of its parts."""
-    return [
-        array.repeat(2) if leaf.dtype.kind == "c" != array.dtype.kind else as_real(array).ravel()
-        for array, leaf in zip(spread(limits, x0, missing, "bounds"), leaves, strict=True)
-    ]
+    arrays = spread(limits, x0, missing, "bounds")
+    for i, array in enumerate(arrays):
+        if leaves[i].dtype.kind == "c":
+            array = as_real(array) if array.dtype.kind == "c" else array.repeat(2)
+        arrays[i] = array.ravel()
+    return arrays
 
 
 def _round_inward(side: list[np.ndarray], leaves: list[Any], inward: float) -> np.ndarray:

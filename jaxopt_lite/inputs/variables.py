@@ -89,7 +89,7 @@ def jac_through(variables: Variables | None, jac: Any) -> Any:
 
 def as_variables(x0: Any) -> tuple[Any, Variables | None]:
     """The parameters of a start, as arrays that may be complex, and the way back from their real parts."""
-    if _is_real(x0) or (type(x0) in (list, dict) and all(map(_is_real, x0.values() if type(x0) is dict else x0))):
+    if all(map(_is_real, x0.values() if type(x0) is dict else x0 if type(x0) is list else [x0])):
         return as_start(x0), None  # the search below would add a tenth to a small solve
     start = as_start(parameters := x0 if is_table(x0) else _parameters_of(x0), takes_complex=True)
     return start, Variables.of(start if parameters is x0 else x0, start)
