@@ -119,6 +119,20 @@ def test_derivatives_by_the_weights_under_jit_and_vmap():
 
 
 @slow
+@pytest.mark.parametrize("shape", [(30, 80), (100, 1500)])
+def test_the_derivative_of_a_wide_lasso_by_its_weight(shape):
+    x, y = regression(*shape)
+
+    def solve(weight):
+        return (jl.minimize(lambda w: distance(x @ w, y + 5), np.zeros(shape[1]), l1=weight).x,) * 2
+
+    slopes, w = jax.jacfwd(solve, has_aux=True)(5.0)
+    active = x[:, w != 0]
+    assert_allclose(slopes[w != 0], -np.linalg.solve(active.T @ active, np.sign(w[w != 0])), atol=1e-7)
+    assert not slopes[w == 0].any()
+
+
+@slow
 def test_a_failure_names_the_users_parameter():
     def cost(p):
         return distance(p["a"], 1j) + distance(p["b"]) - 2 * p["c"]
@@ -281,14 +295,18 @@ def test_a_numpy_function_gets_the_users_structure():
 
 
 @slow
-def test_flax_models():
-    pytest.importorskip("flax", reason="Flax is large, so it is only in the test-flax extra")
-    from flax import linen, nnx
-
+def test_flax_linen_parameters():
+    linen = pytest.importorskip("flax.linen", reason="Flax is large, so it is only in the test-flax extra")
     x = T[:, None] ** 2
     layer = linen.Dense(1)
     found = jl.least_squares(lambda p: layer.apply(p, x)[:, 0] - Y, layer.init(jax.random.key(0), x)).x["params"]
     assert_allclose([found["kernel"][0, 0], found["bias"][0]], [SLOPE, OFFSET], rtol=1e-4)
+
+
+@slow
+def test_a_flax_nnx_module():
+    reason = "Flax is only in the test-flax extra, and its NNX may not import with the newest JAX"
+    nnx = pytest.importorskip("flax.nnx", reason=reason, exc_type=ImportError)
 
     class Net(nnx.Module):
         def __init__(self, rngs):
@@ -310,3 +328,6 @@ def test_flax_models():
     net.twin = net.line
     with pytest.raises(ValueError, match="in two places"):
         jl.minimize(lambda net: distance(net(T), Y), net)
+    graph, state = nnx.split(net)
+    model = nnx.merge(graph, jl.least_squares(lambda state: nnx.merge(graph, state)(T) - Y, state).x)
+    assert_allclose(model(T), SLOPE * T**2 + OFFSET, atol=1e-4)
