@@ -61,7 +61,7 @@ def run_quietly(problem: Objective, method: Method, controls: Controls) -> Solut
     job, tol, maxiter = _job(problem, method, controls)
     if is_eager():
         return Slices(tol, maxiter, Host.of).run(job, controls.restarts)
-    rules: Any = active_set if isinstance(problem, Constrained) else sensitivity
+    rules: Any = active_set if isinstance(problem, Constrained) and problem.sides.lower.size else sensitivity
     return run_whole(job, tol, maxiter, controls.restarts, rules.solution_change)
 
 

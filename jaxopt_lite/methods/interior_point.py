@@ -30,7 +30,8 @@ class State(NamedTuple):
     slacks: jax.Array  # stand-ins for the values of the constraints, which do keep to their limits
     multipliers: jax.Array
     duals: jax.Array  # the multipliers of the limits, as in `Barrier`
-    mu: jax.Array  # the weight of the barrier. NaN asks for a fresh start from x
+    mu: jax.Array  # the weight of the barrier. NaN asks for a fresh start
+    restart: jax.Array  # from this point
     units: jax.Array  # of the constraints, as measured then
     funnel: jax.Array  # the most violation that a step may end with
     goal: jax.Array  # the violation to get below, with no regard for the cost; or infinity
@@ -38,6 +39,9 @@ class State(NamedTuple):
     best: jax.Array  # the least error so far, and the iterations since
     idle: jax.Array
     left: jax.Array  # the cost at the last stationary point that was left
+    unit: jax.Array  # the least size of each parameter
+    first: jax.Array  # the cost at the start
+    is_met: jax.Array  # for each limit, once the point is stationary
 
     @property
     def w(self) -> jax.Array:
@@ -67,28 +71,44 @@ class InteriorPoint(Method):
         (cost, values), barrier = problem.both(x), Barrier.of(problem, x)
         zero = jnp.zeros_like(cost)
         endless, duals = zero + jnp.inf, jnp.zeros_like(barrier.limits)
-        counts = zero + jnp.nan, values, endless, endless, zero, endless, jnp.int32(0), endless
-        # The irregular part takes a start off any line of symmetry.
         size = problem.size_of(x)
+        # The irregular part takes a start off any line of symmetry.
         inside = barrier.inside(
-            jnp.append(x + 1e-4 * size * noise_vector(x, 1), values), _MARGIN * jnp.append(size, values * 0)
+            jnp.append(x + 1e-6 * size * noise_vector(x, 1), values), _MARGIN * jnp.append(size, values * 0)
         )
-        state = State(inside[: x.size], cost, values, jnp.zeros_like(values), duals, *counts)
-        there = jnp.append(*problem.both(state.x))
-        state = state._replace(x=jnp.where(jnp.all(jnp.isfinite(there)), state.x, x))
-        is_finite = jnp.all(jnp.isfinite(there)) | jnp.all(jnp.isfinite(jnp.append(cost, values)))
+        is_finite = jnp.all(jnp.isfinite(jnp.append(*problem.both(inside[: x.size]))))
+        state = State(
+            x=x,
+            cost=cost,
+            slacks=values,
+            multipliers=jnp.zeros_like(values),
+            duals=duals,
+            mu=zero + jnp.nan,
+            restart=inside[: x.size],
+            units=values,
+            funnel=endless,
+            goal=endless,
+            shift=zero,
+            best=endless,
+            idle=jnp.int32(0),
+            left=endless,
+            unit=problem.size_of(0 * x),
+            first=cost,
+            is_met=jnp.zeros_like(barrier.exists),
+        )
         return state, Report(1, jnp.where(is_finite, Status.RUNNING, Status.NONFINITE))
 
     def step(
         self, problem: Constrained, state: State, evaluation: None, tol: jax.Array, last: Any
     ) -> tuple[State, Report]:
+        state = state._replace(x=jnp.where(jnp.isnan(state.mu), state.restart, state.x))
         barrier, local, n = Barrier.of(problem, state.x), problem.local(state.x), state.x.size
         is_fresh, weight = jnp.isnan(state.mu), 1 - state.is_restoring.astype(state.x.dtype)
         pull = (local.values - state.slacks) / state.units**2
         state = state._replace(
             multipliers=jnp.where(state.is_restoring, pull, jnp.where(is_fresh, 0, state.multipliers))
         )
-        sizes = problem.sizes(local, weight, state.multipliers)
+        sizes = problem.sizes(local, weight, state.multipliers, state.unit)
         sizes = sizes._replace(
             cost=jnp.where(state.is_restoring, jnp.max((sizes.values / state.units) ** 2, initial=1), sizes.cost)
         )
@@ -127,8 +147,17 @@ class InteriorPoint(Method):
         moved = moved._replace(
             best=jnp.where(is_better, errors.worst, state.best), idle=jnp.where(is_better | ~is_last, 0, state.idle + 1)
         )
-        is_stuck = (length == 0) | (moved.idle > _PATIENCE)
-        is_stationary = ~state.is_restoring & ~is_fresh & (errors.worst <= jnp.where(is_stuck, problem.loose(tol), tol))
+        unit = jnp.where(
+            is_near & ~state.is_restoring,
+            problem.finer(state.unit, sizes, jnp.append(local.cost, state.first)),
+            state.unit,
+        )
+        is_coarse = jnp.any(10 * jnp.maximum(jnp.abs(state.x), unit) < sizes.x)
+        moved = select(is_coarse, moved._replace(unit=unit, best=moved.best + jnp.inf, idle=0 * moved.idle), moved)
+        is_stuck = ~is_coarse & ((length == 0) | (moved.idle > _PATIENCE))
+        is_stationary = ~(state.is_restoring | is_fresh | is_coarse) & (
+            errors.worst <= jnp.where(is_stuck, problem.loose(tol), tol)
+        )
         down = when(is_stationary, lambda _: way_down(problem, barrier, local, sizes, kkt, y), jnp.zeros_like(dx))
         state, status = _judged(
             problem, barrier, state, moved, local, sizes, errors, is_stationary, is_stuck, down, kkt.shift, length
@@ -138,27 +167,28 @@ class InteriorPoint(Method):
     def answer(self, problem: Constrained, state: State, status: jax.Array, tol: jax.Array) -> Answer:
         """A parameter that a bound holds is put on it, and a constraint that is not met gets no multiplier."""
         barrier, n = Barrier.of(problem, state.x), state.x.size
-        size, distances = jnp.append(problem.size_of(state.x), state.units), barrier.distances(state.w)
-        is_met = barrier.exists & (
-            distances <= jnp.where(jnp.arange(len(size)) < n, 1, 100) * problem.default_tol * size
-        )
+        is_met = state.is_met
         landed = jnp.where(is_met[0], barrier.limits[0], jnp.where(is_met[1], barrier.limits[1], state.w))[:n]
         cost, values = problem.both(landed)
-        is_landed = (status == Status.CONVERGED) & jnp.isfinite(cost + jnp.sum(values))
-        x, cost = select(is_landed, (landed, cost), (state.x, state.cost))
-        multipliers = jnp.where((barrier.is_held | jnp.any(is_met, axis=0))[n:], state.multipliers, 0)
         excess = jnp.abs(values - problem.sides.clip(values)) / state.units
+        is_landed = (status == Status.CONVERGED) & jnp.isfinite(cost) & jnp.all(excess <= 100 * problem.default_tol)
+        x, cost = select(is_landed, (landed, cost), (state.x, state.cost))
+        multipliers = jnp.where(
+            (barrier.is_held | jnp.any(is_met, axis=0))[n:] | (status != Status.CONVERGED), state.multipliers, 0
+        )
         travel = jnp.abs(state.x) / problem.size_of(problem.start)
-        faults = [jnp.pad(a > jnp.max(a, initial=0) / 10, (0, len(size) - len(a))) for a in (excess, travel)]
+        faults = [
+            jnp.pad(a > jnp.max(a, initial=0) / 10, (0, len(landed) + len(values) - len(a))) for a in (excess, travel)
+        ]
         blame = jnp.where(status == Status.INFEASIBLE, faults[0], faults[1] & (status == Status.DIVERGED))
         return Answer(x, cost, status, blame, multipliers)
 
 
 def _afresh(barrier: Barrier, state: State, local: Local, sizes: Sizes) -> State:
     """Slacks well inside their limits, and multipliers on the central path."""
-    slacks = barrier.inside(jnp.append(state.x, local.values), _MARGIN * jnp.append(sizes.x, sizes.values))[
-        state.x.size :
-    ]
+    w, size = jnp.append(state.x, local.values), jnp.append(sizes.x, sizes.values)
+    is_clear = jnp.all(~barrier.exists | (barrier.distances(w) > _MARGIN / 1000 * size), axis=0)
+    slacks = barrier.inside(w, _MARGIN * size * ~is_clear)[state.x.size :]
     slope = jnp.max(jnp.abs(local.gradient) * sizes.x * ~barrier.is_held[: state.x.size])
     state = state._replace(slacks=slacks, units=sizes.values, mu=_FIRST_MU * jnp.maximum(slope, 1e-3 * sizes.cost))
     funnel = jnp.minimum(state.funnel, jnp.maximum(10, 2 * state.violation(local.values, slacks)))
@@ -187,7 +217,13 @@ def _lowered(
         is_solved = jnp.maximum(error, jnp.max(barrier.exists * jnp.abs(products - mu))) <= 30 * mu
         mu = jnp.where(is_solved, mu * jnp.minimum(0.2, jnp.sqrt(mu / sizes.cost)), mu)
     # A point that nears its limits long before it meets the constraints can take only short steps.
-    lag = ~state.is_restoring * _LAG * sizes.cost * jnp.minimum(infeasibility, 1) / state.duals.size**0.5
+    lag = (
+        ~state.is_restoring
+        * _LAG
+        * jnp.minimum(sizes.cost, sizes.gain)
+        * jnp.minimum(infeasibility, 1)
+        / state.duals.size**0.5
+    )
     return jnp.maximum(jnp.maximum(mu, lag), _least_mu(problem, state, sizes))
 
 
@@ -275,10 +311,14 @@ def _judged(
     mu = violation**2 / 100 / barrier.exists.shape[1]
     central = barrier.exists * mu / barrier.distances(old.w)
     new = select(enters, old._replace(**afresh | {"mu": mu}, units=units, duals=central, goal=violation / 10), new)
-    new = select(is_restored, old._replace(**afresh, goal=old.goal + jnp.inf), new)
+    new = select(is_restored, old._replace(**afresh, restart=old.x, goal=old.goal + jnp.inf), new)
     x = barrier.inside(jnp.append(old.x + down, old.slacks), 1e-4 * jnp.append(sizes.x, sizes.values))[: len(down)]
-    new = select(is_stationary, old._replace(units=sizes.values), new)
-    new = select(leaves, old._replace(**afresh, x=x, left=old.cost), new)
+    # A limit is met if its force is far more than the way to it could change the others by.
+    size = jnp.append(sizes.x, sizes.values)
+    is_met = old.duals * size > 1e4 * barrier.distances(old.w) * jnp.append(sizes.forces, sizes.cost / sizes.values)
+    is_met |= barrier.distances(old.w) < problem.default_tol * size
+    new = select(is_stationary, old._replace(units=sizes.values, is_met=barrier.exists & is_met), new)
+    new = select(leaves, old._replace(**afresh, restart=x, left=old.cost), new)
 
     is_idle = (
         (sizes.forces == 0) & ~barrier.is_held[: len(down)] & ~problem.unread & (local.backward(1 / sizes.values) == 0)

@@ -37,7 +37,13 @@ class _Active(NamedTuple):
 def _active(problem: Constrained, x: jax.Array) -> tuple[_Active, _Active]:
     problem, x = lax.stop_gradient((problem, x))
     local = problem.local(x)
-    margin = 100 * problem.default_tol * problem.sizes(local, 1.0, jnp.zeros_like(local.values)).values
+    costs, none = jnp.append(local.cost, problem.cost(problem.start)), jnp.zeros_like(local.values)
+
+    def refine(_: int, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        sizes = problem.sizes(local, 1.0, none, carry[0])
+        return problem.finer(carry[0], sizes, costs), 100 * problem.default_tol * sizes.values
+
+    margin = lax.fori_loop(0, 4, refine, (problem.size_of(0 * x), none))[1]
     return _Active.of(problem.box, x, 0), _Active.of(problem.sides, local.values, margin)
 
 

@@ -75,6 +75,12 @@ class Constrained(Objective):
     def unread(self) -> Any:
         return unread_elements(lambda x: jnp.append(*self.both(x)), self.start)
 
+    @property
+    def _has_cost(self) -> bool:
+        graph = self.function.structure.graph
+        varied = dict.fromkeys(graph.inputs[: len(jax.tree.leaves(self.x0))], True)
+        return bool(graph.walk(varied, lambda node, reads: [any(reads)] * len(node.outputs)).get(graph.outputs[0]))
+
     def both(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         cost, values = self.function(self.unravel(x))
         return cost.reshape(()).astype(x.dtype), ravel_pytree(values)[0].astype(x.dtype)
@@ -102,9 +108,10 @@ class Constrained(Objective):
             unit = jnp.minimum(unit, nonzero(self.box.upper - self.box.lower))
         return jnp.maximum(jnp.abs(x), unit)
 
-    def sizes(self, local: Local, weight: Any, multipliers: jax.Array) -> Sizes:
+    def sizes(self, local: Local, weight: Any, multipliers: jax.Array, unit: Any = None) -> Sizes:
         """From products with two irregular vectors, in which terms are unlikely to cancel twice."""
-        x, y, movable = self.size_of(local.x), multipliers, self.box.movable(local.x)
+        x = self.size_of(local.x) if unit is None else jnp.maximum(jnp.abs(local.x), unit)
+        y, movable = multipliers, self.box.movable(local.x)
         product = self.lagrangian(weight, y).hessian_product(local.x)
 
         def probe(seed: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -118,16 +125,21 @@ class Constrained(Objective):
         nearest = jnp.min(jnp.abs(jnp.stack(self.sides) - local.values), axis=0)  # for a constraint that is level here
         values = nonzero(jnp.maximum(values, jnp.nan_to_num(nearest, posinf=0)))
         # With a constant cost, all forces vanish at a solution, and no size is better than another.
-        cost = jnp.where(jnp.all(unread_elements(self.cost, local.x)), 1, nonzero(jnp.max(forces * x)))
+        cost = nonzero(jnp.max(forces * x) * self._has_cost)
         gain = jnp.nan_to_num(inner(jnp.abs(weight * local.gradient), movable * x), posinf=0)
         return Sizes(x, values, forces, cost, jnp.maximum(gain, 1e-3 * cost))
+
+    def finer(self, unit: jax.Array, sizes: Sizes, costs: jax.Array) -> jax.Array:
+        """A start of zero hides the units. One is too large if a step of that size would dwarf these `costs`."""
+        fitting = jnp.sqrt(100 * jnp.max(jnp.abs(costs)) * sizes.x / sizes.forces)
+        return jnp.where(fitting > 0, jnp.clip(fitting, self.eps**0.5 * self.size_of(0 * unit), unit), unit)
 
     def describe(self, x: jax.Array, model: Any, failed: jax.Array) -> Any:
         """The cost and the multipliers. Without those of the method, they are found again, differentiably."""
         from jaxopt_lite.problems.active_set import multipliers_at  # which is built on this class
 
         cost, values = self.function(self.unravel(x))
-        multipliers = multipliers_at(self, x) if model is None else model
+        multipliers = model if model is not None else multipliers_at(self, x) if values else jnp.zeros(0, x.dtype)
         like = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, x.dtype), values)
         return cost, ravel_pytree(like)[1](jnp.where(failed, jnp.nan, multipliers))
 

@@ -63,6 +63,27 @@ def test_units_make_no_difference(scales):
     assert_allclose([*result.x / unit, result.multipliers * row / cost], [0.6, 0.8, 2], rtol=1e-7)
 
 
+@pytest.mark.parametrize("units", [(1e-7, 1.0), (1e-4, 1e4), (1e6, 1e6)])
+def test_a_start_of_zero_hides_no_units(units):
+    units = np.array(units)
+    result = jl.minimize(
+        lambda x: distance(x / units, jnp.array([3.0, 4])),
+        np.zeros(2),
+        bounds=jl.Bounds(0, None),
+        constraints=jl.Constraint(lambda x: square(x / units), upper=1),
+    )
+    assert result.success
+    assert_allclose([*result.x / units, result.multipliers], [0.6, 0.8, 2], rtol=1e-7)
+
+
+def test_a_constant_cost_asks_only_for_a_feasible_point():
+    result = jl.minimize(
+        lambda x: 0.0, [2, 1], constraints=[jl.Constraint(square, 25, 25), jl.Constraint(jnp.prod, 9, 9)]
+    )
+    assert result.success
+    assert_allclose([square(result.x), result.x.prod()], [25, 9], rtol=1e-8)
+
+
 @pytest.mark.parametrize("start", [(0.0, 0.0), (-0.6, -0.8), (-3.0, -4.0)])
 def test_it_leaves_the_centre_and_the_farthest_point_of_a_circle(start):
     result = nearest([3, 4], 1.0, 1.0, start)
@@ -138,6 +159,7 @@ def test_numpy_functions_work_as_constraints():
     assert_allclose(result.x, [0.6, 0.8], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_derivatives_of_the_solution_and_of_its_multiplier():
     def solution(inputs):
         result = nearest(inputs[:2], upper=inputs[2], bounds=jl.Bounds([-9, -9], [9, inputs[3]]))
