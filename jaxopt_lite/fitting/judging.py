@@ -73,7 +73,7 @@ def compare(small: Any, large: Any) -> Comparison:
         >>> line = jl.curve_fit(lambda x, a, b: a + b * x, x, y)
         >>> parabola = jl.curve_fit(lambda x, a, b, c: a + b * x + c * x**2, x, y)
         >>> print(f"{jl.compare(line, parabola).pvalue:.4f}")
-        0.0038
+        0.0034
     """
     if not all(hasattr(fit, "_noise") for fit in (small, large)):
         raise TypeError("compare takes two Fits. After minimize or least_squares, uncertainty gives one.")

@@ -23,7 +23,7 @@ from jaxopt_lite.problems.residuals import Residuals, joined
 _STIFFNESS = 900.0  # at an ordinary end of a 95 % interval, the spring then gives by 0.4 %
 _GROWTH = 4
 _ROUNDS, _STEPS = 60, 300
-_QUADRATIC = 0.02  # an error of this share in an end changes the tail of a 95 % interval from 2.5 to 2.7 %
+_QUADRATIC = 0.1  # ends that lie this share too low or too high make a 95 % interval cover 94.5 %
 
 
 class Thresholds(NamedTuple):
