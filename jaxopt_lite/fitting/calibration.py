@@ -1,5 +1,6 @@
 """A fitted curve read backwards: the x that gives a value, and all the x that could have."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -16,13 +17,14 @@ _HALVINGS = 52
 Band = Callable[[np.ndarray], np.ndarray]  # from a vector of x to the rows value, lower and upper
 
 
-@np.errstate(invalid="ignore")
-def invert(band: Band, x: Any, y: Any, bracket: Any) -> np.ndarray:
+@np.errstate(all="ignore")
+def invert(given: Band, x: Any, y: Any, bracket: Any, is_on_host: bool) -> np.ndarray:
     """The rows estimate, lower and upper for each of `y`. `x` is what was fitted, or None.
 
     The interval is the stretch around the estimate in which the band holds y, as in Fieller's theorem.
     """
     grid, is_within = _grid(x, bracket)
+    band = _anywhere(given, grid[is_within], is_on_host)
     targets, curves = as_floats(y, "y").ravel(), band(grid)
     # Beyond the data, the curve counts only until it turns back or meets a pole.
     slopes, (first, last) = np.sign(np.diff(curves[0])), np.flatnonzero(is_within)[[0, -1]]
@@ -57,6 +59,24 @@ def invert(band: Band, x: Any, y: Any, bracket: Any) -> np.ndarray:
     inside = np.stack([np.fmin(found[1, :, 1], estimate), np.fmax(found[2, :, 0], estimate)])
     outside = np.stack([found[1, :, 0], found[2, :, 1]])
     return np.vstack([estimate, _edge(holds, outside, inside, grid[first])]).reshape(3, *np.shape(y))
+
+
+def _anywhere(band: Band, within: np.ndarray, is_on_host: bool) -> Band:
+    """The band at points in any order. A model on the host may refuse those beyond the data, where nothing is known."""
+    whole, part = band(within)[0], band(within[100:400:7])[0]
+    if not np.allclose(whole[100:400:7], part, 0, 1e-3 * np.ptp(np.nan_to_num(whole)), equal_nan=True):
+        raise ValueError("inverse needs a model whose value at each x does not depend on the other points.")
+
+    def anywhere(x: np.ndarray) -> np.ndarray:
+        points, back = np.unique(x, return_inverse=True)
+        found = np.repeat([[np.nan], [-np.inf], [np.inf]], len(points), axis=1)
+        is_below, is_above = points < within[0], points > within[-1]
+        for chosen in filter(np.any, (is_below, is_above, ~is_below & ~is_above)):
+            with contextlib.suppress(Exception):
+                found[:, chosen] = band(points[chosen])
+        return found[:, back]
+
+    return anywhere if is_on_host else band
 
 
 def _grid(x: Any, bracket: Any) -> tuple[np.ndarray, np.ndarray]:

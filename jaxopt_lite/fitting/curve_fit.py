@@ -104,7 +104,7 @@ def curve_fit(
     if by is not None and full_output:
         raise ValueError("full_output is for one curve, and not for groups. Keep the Fit whole.")
     earlier = p0 if by is not None and isinstance(p0, GroupedFit) else None
-    parameters = as_parameters(f, p0 if earlier is None else typical(earlier), bounds, fixed)
+    parameters = as_parameters(f, p0 if earlier is None else typical(earlier, fixed), bounds, fixed)
     names, free, start, box, values, _, shapes, ties, _ = parameters
     require_room(len(names), "curve_fit")
     if type(ydata) is not np.ndarray or type(xdata) is not np.ndarray or by is not None or sigma_x is not None:

@@ -283,6 +283,8 @@ class Fit(Outcome):
         """
         if self.params.ndim > 1 or not is_readable(self):
             raise ValueError("inverse takes one fit, outside any JAX transformation. For a group, use fit.loc[label].")
+        if not self.success or np.ndim(sigma):
+            raise ValueError("inverse needs a fit that has succeeded, and one number for any sigma.")
         labels = getattr(self._model, "labels", None)
 
         def band(x: np.ndarray) -> np.ndarray:
@@ -290,7 +292,7 @@ class Fit(Outcome):
 
         if interval is None or len(labels or "x") > 1:
             raise ValueError('inverse needs a curve of one predictor, and an interval of "prediction" or "confidence".')
-        return Band(*map(jax.device_put, invert(band, self._data and self._data.x, y, bracket)))
+        return Band(*map(jax.device_put, invert(band, self._data and self._data.x, y, bracket, bool(self._model.note))))
 
     def derived(self, fn: Callable[..., Any]) -> Estimate:
         """A function of the parameters, with its standard error to first order: `(value, stderr)`.

@@ -69,7 +69,7 @@ class GlobalFit(GroupedFit):
 
     @property
     def _tss(self) -> jax.Array:
-        return jnp.sum(self._statistics.tss, axis=-1)
+        return jnp.nansum(self._statistics.tss, axis=-1)
 
     @property
     def _count_free(self) -> int:

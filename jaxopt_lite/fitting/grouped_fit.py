@@ -19,6 +19,7 @@ from jaxopt_lite.fitting.grouping import Bucket, Grouping, filled
 from jaxopt_lite.fitting.nonlinearity import Evidence
 from jaxopt_lite.fitting.refit import curve_at
 from jaxopt_lite.inputs.arrays import is_traced
+from jaxopt_lite.problems.box import Box
 from jaxopt_lite.result import is_readable
 
 
@@ -36,11 +37,12 @@ class GroupedFit(Fit):
 
     groups: tuple[Hashable, ...] = field(metadata=STATIC, kw_only=True)
     _by: tuple[Hashable, ...] = field(metadata=STATIC, kw_only=True)  # the names of the labels' columns
+    _limits: Box | None = field(default=None, kw_only=True)  # which outlast the data, in a transformation
     _grouping = cast(Any, None)  # no field, like `_data`
 
     @classmethod
     def of(cls, grouping: Grouping, **parts: Any) -> Self:
-        fit = cls(**parts, groups=grouping.labels, _by=grouping.names)
+        fit = cls(**parts, groups=grouping.labels, _by=grouping.names, _limits=grouping.data.box)
         fit = fit if is_traced(fit) else jax.device_put(fit)
         fit._grouping, fit._data = grouping, grouping.data
         return fit
@@ -55,6 +57,7 @@ class GroupedFit(Fit):
     def barely_determined(self) -> np.ndarray:
         """As for one fit."""
         if self._grouping is None or self._evidence is not None:
+            self._at(slice(0))  # which refuses a batch of these
             return super().barely_determined
         f, free = self._model.function([array[0] for array in self._read]), self._model.free  # type: ignore[attr-defined]
 
@@ -68,6 +71,13 @@ class GroupedFit(Fit):
 
         return self._grouping.by_group(list(map(flags, self._grouping.buckets)))
 
+    def __repr__(self) -> str:
+        return super().__repr__() if self.params.ndim == 2 else f"{type(self).__name__}(params={self.params!r})"
+
+    @property
+    def _box(self) -> Box:
+        return self._limits or super()._box
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
 
@@ -80,6 +90,8 @@ class GroupedFit(Fit):
         return {part.name: getattr(self, part.name) for part in fields(Fit)}
 
     def _at(self, index: Any) -> Fit:
+        if self.params.ndim != 2:
+            raise ValueError("This is a batch of fits of groups. Read its arrays, or pick one with jax.tree.map.")
         fits = Fit(**self._separate())
         if is_traced(fits):
             return jax.tree.map(lambda array: array[index], fits)

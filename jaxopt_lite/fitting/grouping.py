@@ -69,7 +69,7 @@ class Grouping:
             groups, self._order[firsts + np.minimum(np.arange(length), lengths - 1)], np.arange(length) < lengths
         )
 
-    def arrays(self, bucket: Bucket) -> list[Any]:
+    def arrays(self, bucket: Bucket, may_be_empty: bool = False) -> list[Any]:
         """What differs between the groups, with those along the first axis. `filled` takes one group's part."""
         x, sigma_x, observations = self.data.x, self.data.sigma_x, self.data.observations
         xp: Any = jnp if is_traced((x, sigma_x, observations)) else np
@@ -83,9 +83,9 @@ class Grouping:
         if keep is not None or not bucket.is_own.all():
             is_own = bucket.is_own.reshape(bucket.is_own.shape + (1,) * (y.ndim - 2))
             keep = is_own & (np.ones(y.shape, bool) if keep is None else keep)
-            has_any = keep.any(axis=tuple(range(1, y.ndim)), keepdims=True)
+            has_any = keep.any(axis=tuple(range(1, y.ndim)), keepdims=True) | may_be_empty
             # A group with nothing left must fail, so it keeps a NaN.
-            y, keep = xp.where(keep, y, xp.where(has_any, 1, np.nan).astype(y.dtype)), keep | ~has_any
+            y, keep = xp.where(keep, y, xp.where(has_any, 1, np.nan).astype(y.dtype)), keep | (is_own & ~has_any)
         return [*predictors, *jax.tree.leaves((y, sigma, keep))]
 
     @property
@@ -164,7 +164,7 @@ def _read_labels(by: Any, omit: bool) -> tuple[tuple[Hashable, ...], tuple[Hasha
     if has_columns(by):
         names, columns = zip(*named_columns(by, None).items(), strict=True)
     else:
-        are_columns = isinstance(by, list | tuple) and len(by) and getattr(by[0], "ndim", 0)
+        are_columns = isinstance(by, list | tuple) and len(by) and (type(by[0]) is list or getattr(by[0], "ndim", 0))
         columns = tuple(by) if are_columns else (by,)
         names = tuple(getattr(column, "name", None) or "group" for column in columns)
     if any(getattr(column, "ndim", 1) != 1 for column in columns) or len(set(map(len, columns))) > 1:

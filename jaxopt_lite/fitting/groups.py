@@ -38,8 +38,15 @@ _FIELDS = (
 )
 
 
-def typical(fits: GroupedFit) -> Fit:
+def typical(fits: GroupedFit, fixed: Any) -> Fit:
     """A fit with the median values, for a start."""
+    for name in () if fixed is None or hasattr(fixed, "keys") else [fixed] if isinstance(fixed, str) else fixed:
+        is_one = name not in fits._model.places or fits[name].ndim == fits._model.places[name].ndim
+        if not is_one and (is_traced(fits) or np.ptp(np.asarray(fits[name]), axis=0).any()):
+            raise ValueError(
+                f"fixed would hold {name} at p0, where it differs between the groups. Give it one value, or pass each "
+                "group's as a column of xdata."
+            )
     return replace(fits._at(0), params=median_of(fits.params, fits.success))
 
 

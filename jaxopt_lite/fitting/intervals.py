@@ -42,7 +42,9 @@ def intervals(fit: Any, of: Callable[..., Any] | None, level: Any, method: str, 
     axes, is_fit = fit.status.shape, fit.success
     if method == "bootstrap":
         draw = partial(_bootstrap, of=of, tail=tail(level), samples=samples, seed=seed)
-        return _in_place_of(wald, fit._map(draw, where=is_fit, is_serial=True), _spread(is_fit, value))
+        # Repeats that start at the solution never move along what the data leaves open.
+        found = _in_place_of(wald, fit._map(draw, where=is_fit, is_serial=True), _known(stderr) < np.inf)
+        return found if of is not None else _clipped(fit, found)
 
     may_be_curved = fit._noise.kind != "gaussian"
     if method == "auto" and not (may_be_curved or fit._box.bounded):

@@ -4,12 +4,14 @@ import graphlib
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_lite.compiler.user import call_user
 from jaxopt_lite.display.table import join
 
 # Plain tuples, since `stage` can prove only of those that they have not changed.
@@ -78,9 +80,16 @@ def arranged(values: list[Any], shapes: Shapes, ties: tuple[Tie, ...]) -> list[A
     for place in {place for name, *_ in ties for place in places[name].flat}:
         values[place] = jnp.full((), jnp.nan, values[place].dtype)
     for name, function, reads in ties:
-        own, value = places[name], jnp.asarray(function(**{read: argument(read) for read in reads}))
+        own, value = (
+            places[name],
+            jnp.asarray(call_user(partial(_by_keyword, function), {read: argument(read) for read in reads})),
+        )
         if value.shape not in ((), own.shape):
             raise ValueError(f"The tie of {name} returns the shape {value.shape}, and must return {own.shape}.")
         for index in np.ndindex(own.shape):
             values[own[index]] = value[index[: value.ndim]].astype(values[own[index]].dtype)
     return [argument(name) for name, _ in shapes]
+
+
+def _by_keyword(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    return function(**arguments)

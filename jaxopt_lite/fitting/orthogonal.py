@@ -116,7 +116,8 @@ class _Points(NamedTuple):
         return (self.model((self.params, jax.tree.map(moved, self.x, self.sigma_x))) - self.y) / self.sigma
 
     def slopes(self, shift: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _by_predictor(self.misfit, shift)
+        misfit, slopes = _by_predictor(self.misfit, shift)
+        return misfit, jnp.where(self.stacked(self.sigma_x) == 0, 0, slopes)  # even where the model is infinitely steep
 
     def _has_several(self, array: jax.Array) -> bool:
         return array.ndim > self.y.ndim
@@ -143,8 +144,9 @@ def _mixes_points(*inputs: Any) -> jax.Array:
     points = _Points.of(*inputs)
     is_moved = jnp.arange(points.y.size).reshape(points.y.shape) % 2 == 1
     zeros = jnp.zeros_like(points.stacked(points.x))
-    before, after = points.misfit(zeros), points.misfit(zeros + is_moved)
-    return jnp.any(~is_moved & (jnp.abs(after - before) > 1e-6 * jnp.abs(before)))
+    before = points.misfit(zeros)
+    after = jnp.where(is_moved, points.misfit(zeros + ~is_moved), points.misfit(zeros + is_moved))
+    return jnp.any(jnp.abs(after - before) > 1e-6 * jnp.abs(before))
 
 
 def call_orthogonally(params: jax.Array, f: Any, data: Fitted, values: Any, free: Any) -> jax.Array:

@@ -72,7 +72,7 @@ class Pool:
         start, values, data = params[np.array(free)], None if len(free) == len(params) else params, grouping.data
         parts, form = [], grouping.form
         for bucket in grouping.buckets:
-            arrays = grouping.arrays(bucket)
+            arrays = grouping.arrays(bucket, may_be_empty=True)
             program = stage(_call_group, (start, [array[0] for array in arrays]), f, form, values, free)
             guided_host(program, f, None, data.box, free)
             parts.append(_Part(program, bucket.groups, arrays, filled(form, arrays).observations))
@@ -181,7 +181,9 @@ def pooled_errors(pool: Pool, x: jax.Array, failed: jax.Array) -> tuple[Any, ...
     dof = (count - jnp.sum(ranks) - rank).astype(x.dtype)
     deviation = jnp.ones_like(dof) if pool.noise.is_known else jnp.sqrt(jnp.sum(sums.rss) / dof)
     if sums.pulls is not None:  # Huber's estimate, for noise that is alike at all points
-        deviation = jnp.sqrt(jnp.sum(sums.pulls[0]) / dof) * count / jnp.maximum(jnp.sum(sums.pulls[1]), 0)
+        # Each parameter draws one residual into the loss's core, so that curvature does not count.
+        bend = jnp.maximum(jnp.sum(sums.pulls[1]) - (count - dof), 0) / dof
+        deviation = jnp.sqrt(jnp.sum(sums.pulls[0]) / dof) / bend
     first = pool.parts[0]
     curve = pool._curve(first.function, table[0], *jax.tree.map(lambda a: a[0], (first.arrays, first.observations)))
 

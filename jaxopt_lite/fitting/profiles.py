@@ -155,9 +155,16 @@ def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wante
         ahead = box.ahead(gradient) if box.bounded else jnp.copysign(np.inf, gradient)
         return jnp.sum(jnp.where(gradient == 0, 0, gradient * (ahead - x)))
 
-    def threshold(x: jax.Array, gradient: jax.Array) -> jax.Array:
-        nearest = jnp.minimum(room(x, gradient), room(x, -gradient)) / stderr
+    def threshold(x: jax.Array, gradient: jax.Array, steepness: jax.Array) -> jax.Array:
+        """A profile that has grown steep puts the bound ahead of it farther off than the standard error would."""
+        nearest = jnp.minimum(room(x, gradient) * jnp.fmax(1 / stderr, steepness), room(x, -gradient) / stderr)
         return jnp.where(nearest >= 0, jnp.interp(nearest, *study.thresholds), root).astype(x.dtype)
+
+    def has_leapt(old: _Probe, new: _Probe) -> jax.Array:
+        """Perhaps over a ridge into a mirror image of the valley, which lies where some parameter has changed sign."""
+        between = old.x + jnp.array([[0.25], [0.5], [0.75]], old.x.dtype) * (new.x - old.x)
+        is_low = jnp.all(study.rise(jax.vmap(study.problem.cost)(between), best.cost) < 2 * root)
+        return jnp.any(old.x * new.x < 0) & ~is_low & (old.target < 0.95 * new.target)
 
     def pulled(target: jax.Array, x: jax.Array) -> tuple[_Local, jax.Array]:
         local, (reached, slopes), spring = study.local(x), distance(x), _STIFFNESS * study.deviation**2
@@ -170,7 +177,10 @@ def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wante
         start = jnp.where(last.miss < 0.01, last.x, inside.x)
         x, cost = _descend(study, partial(pulled, target), start, best, accuracy)
         reached, slopes = distance(x)
-        new = _Probe(x, target, reached, study.rise(cost, best.cost) - threshold(x, slopes))
+        rise = study.rise(cost, best.cost)
+        new = _Probe(
+            x, target, reached, rise - threshold(x, slopes, _STIFFNESS * (1 - reached / target) / target / rise)
+        )
         is_inside, is_held = new.miss < 0, reached < 0.9 * target
         outside = jnp.where(is_inside, outside, target)
         # A bracket that closes on no root had its far end in another valley.
@@ -193,7 +203,9 @@ def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wante
         rounds = jnp.where(jnp.isnan(end), rounds + 1, jnp.where(target < jnp.inf, 0, _ROUNDS))
         ahead = jnp.where(jnp.isnan(end), ahead, jnp.inf)
         lowest = select(cost < lowest[0], (cost, x), lowest)
-        return _Search(near, new, outside, ahead, end, lowest, rounds)
+        shorter = search._replace(last=inside, target=(inside.target + target) / 2, rounds=search.rounds + 1)
+        is_doubtful = (new.miss < accuracy) & jnp.isnan(search.end) & has_leapt(inside, new)
+        return select(is_doubtful, shorter, _Search(near, new, outside, ahead, end, lowest, rounds))
 
     first, zero = _first_target(study, best, side * study.trace(best, gradient), value, stderr), jnp.zeros_like(value)
     far, origin = jnp.maximum(100 * jnp.abs(value), 15 * first), _Probe(best.x, zero, zero, -root.astype(zero.dtype))

@@ -120,6 +120,8 @@ def test_a_global_fit_matches_lmfit():
     assert [line.split()[0] for line in str(fit).splitlines()[1:3]] == ["tau", f"a[{fit.groups[0]}]"]
 
     apart = jl.curve_fit(decay, DF.t, DF.y, fit, by=DF.run)
+    with pytest.raises(ValueError, match="differs between the groups"):
+        jl.curve_fit(decay, DF.t, DF.y, apart, by=DF.run, fixed=["c"])
     test = jl.compare(fit, apart)
     assert test.dof == 2
     assert_allclose(test.statistic, (fit.rss / apart.rss.sum() - 1) * apart.dof.sum() / 2)
@@ -166,6 +168,27 @@ def test_a_group_that_leaves_its_own_parameters_open_costs_the_others_nothing():
     assert fit.dof == without.dof and "In group lone: The data does not determine a" in fit.message
     assert_allclose(fit.stderr[:3], without.stderr, rtol=1e-5)
     assert np.isinf(fit.loc["lone"].stderr).tolist() == [True, False, True]
+
+
+@pytest.mark.slow
+def test_a_group_with_no_data_left_drops_out_of_a_global_fit():
+    rest = DF[DF.run != "R1"]
+    fit = jl.curve_fit(decay, DF.t, DF.y.where(DF.run != "R1"), START, by=DF.run, shared="tau", nan_policy="omit")
+    without = jl.curve_fit(decay, rest.t, rest.y, START, by=rest.run, shared="tau")
+    assert (fit.nobs, fit.dof) == (without.nobs, without.dof) and "In group R1" in fit.message
+    assert_allclose(fit.loc["R0"].stderr, without.loc["R0"].stderr, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_groups_keep_their_bounds_through_jit_and_a_batch_of_them_says_what_it_is():
+    def solve(y):
+        return jl.curve_fit(decay, DF.t, y, [10, 1.5, 1], by=DF.run, bounds={"c": (1, None)}, starts=0)
+
+    assert jax.jit(solve)(DF.y.to_numpy()).conf_int()[:, 2].min() == 1
+    many = jax.vmap(solve)(np.stack([DF.y, 2 * DF.y]))
+    assert repr(many).startswith("GroupedFit")
+    with pytest.raises(ValueError, match="batch of fits of groups"):
+        many.to_frame()
 
 
 @pytest.mark.slow

@@ -80,6 +80,19 @@ def test_a_side_that_never_closes_is_infinite():
     assert_allclose((held.rss / fit.rss - 1) * fit.dof, stats.f.ppf(0.95, 1, fit.dof), rtol=1e-4)
 
 
+def test_a_profile_does_not_leap_into_the_mirror_image_of_its_valley():
+    x = np.linspace(0.5, 5, 8)
+    y = np.random.default_rng(3).normal(10 * x / (12 + x), 0.2)
+    ends = jl.curve_fit(lambda x, top, half: top * x / (half + x), x, y, [10, 12]).conf_int(method="profile")
+    assert_allclose(ends, [[3.450, np.inf], [2.330, np.inf]], rtol=1e-3)  # as lmfit finds them
+
+
+@pytest.mark.slow
+def test_the_bootstrap_leaves_open_what_the_data_does():
+    fit = jl.curve_fit(lambda x, a, b, c: a * b * x + c, T, Y, [1, 1, 1])
+    assert np.isinf(fit.conf_int(method="bootstrap", samples=50)).tolist() == [[True] * 2, [True] * 2, [False] * 2]
+
+
 def test_a_profile_that_finds_a_lower_minimum_says_so():
     def well(x):
         return (x**2 - 1) ** 2 / 2 + 0.2 * x

@@ -1,5 +1,7 @@
 """Information criteria, `compare` and `inverse`."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -93,6 +95,21 @@ def test_the_inverse_of_a_curve_that_levels_off():
     assert 0 < lower < value < upper == np.inf
     with pytest.warns(jl.ConvergenceWarning, match="never reaches"):
         assert np.isnan(np.array(fit.inverse(12.0))).all()
+
+
+def test_inverse_refuses_a_failure_and_a_model_that_mixes_points():
+    with pytest.warns(jl.ConvergenceWarning), pytest.raises(ValueError, match="succeeded"):
+        jl.curve_fit(lambda x, a: jnp.exp(a * x), X, Y, [3], maxiter=1).inverse(5.0)
+    with pytest.raises(ValueError, match="other points"):
+        jl.curve_fit(lambda x, a, b: a + b * x / x.max(), X, Y).inverse(5.0)
+
+
+def test_inverse_of_a_model_on_the_host_that_refuses_some_x():
+    on_host = jl.curve_fit(
+        lambda x, a, b: a + b * np.array([math.log(v) for v in x]) * math.cos(0 * a), X + 1, Y, [1, 1]
+    )
+    traced = jl.curve_fit(lambda x, a, b: a + b * jnp.log(x), X + 1, Y, [1, 1])
+    assert_allclose(on_host.inverse(5.0), traced.inverse(5.0), rtol=1e-6)
 
 
 def test_a_curve_that_turns_needs_a_bracket():

@@ -48,6 +48,15 @@ def test_a_line_is_the_principal_axis_and_a_gap_drops_its_point():
     assert fit.dof == 58
 
 
+def test_an_exact_point_may_lie_where_the_model_is_infinitely_steep():
+    x = np.linspace(0, 4, 12)
+    y = np.random.default_rng(0).normal(2 * x**0.5, 0.05)
+    whole, rest = (
+        jl.curve_fit(lambda x, a: a * jnp.sqrt(x), x[k:], y[k:], [1], 0.05, sigma_x=x[k:] / 50) for k in (0, 1)
+    )
+    assert_allclose(whole.params, rest.params, rtol=1e-7)
+
+
 @pytest.mark.slow
 def test_the_solution_has_exact_derivatives():
     def width(x):
@@ -65,6 +74,7 @@ def test_the_solution_has_exact_derivatives():
         ({"sigma_x": [1, 2]}, r"shape \(2,\)"),
         ({"sigma": np.eye(60)}, "no covariance"),
         ({"f": lambda x, a: a * (x - x.mean())}, "mixes them"),
+        ({"f": lambda x, a: a * (x - x[0])}, "mixes them"),
     ],
 )
 def test_what_has_no_orthogonal_distance_is_refused(options, message):

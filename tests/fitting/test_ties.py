@@ -45,6 +45,11 @@ def test_a_tie_is_kept_as_it_was_fitted():
     assert_allclose(fits[2].predict(X), pair(X, *fits[2].params))
 
 
+def test_a_tie_may_use_numpy():
+    on_host, traced = (jl.curve_fit(pair, X, Y, START, fixed={"b": lambda a, xp=xp: xp.sqrt(a)}) for xp in (np, jnp))
+    assert_allclose([on_host.params, on_host.stderr], [traced.params, traced.stderr], rtol=1e-6)
+
+
 def test_a_tie_that_leaves_its_bounds_fails():
     assert jl.curve_fit(pair, X, Y, START, fixed=TIES, bounds=(0, np.inf)).success
     with pytest.warns(jl.ConvergenceWarning, match="tied parameter"):
