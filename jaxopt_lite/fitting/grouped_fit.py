@@ -57,7 +57,7 @@ class GroupedFit(Fit):
     def barely_determined(self) -> np.ndarray:
         """As for one fit."""
         if self._grouping is None or self._evidence is not None:
-            self._at(slice(0))  # which refuses a batch of these
+            self._require_one()
             return super().barely_determined
         f, free = self._model.function([array[0] for array in self._read]), self._model.free  # type: ignore[attr-defined]
 
@@ -76,7 +76,12 @@ class GroupedFit(Fit):
 
     @property
     def _box(self) -> Box:
+        self._require_one()
         return self._limits or super()._box
+
+    def _require_one(self) -> None:
+        if self.params.ndim != 2:
+            raise ValueError("This is a batch of fits of groups. Read its arrays, or pick one with jax.tree.map.")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
@@ -90,8 +95,7 @@ class GroupedFit(Fit):
         return {part.name: getattr(self, part.name) for part in fields(Fit)}
 
     def _at(self, index: Any) -> Fit:
-        if self.params.ndim != 2:
-            raise ValueError("This is a batch of fits of groups. Read its arrays, or pick one with jax.tree.map.")
+        self._require_one()
         fits = Fit(**self._separate())
         if is_traced(fits):
             return jax.tree.map(lambda array: array[index], fits)

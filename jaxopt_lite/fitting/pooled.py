@@ -22,6 +22,7 @@ from jaxopt_lite.fitting.orthogonal import call_orthogonally
 from jaxopt_lite.fitting.signature import call_model
 from jaxopt_lite.fitting.statistics import Statistics
 from jaxopt_lite.inputs.arrays import is_traced
+from jaxopt_lite.inputs.fixed import holding
 from jaxopt_lite.linalg.dense import matmul, nonzero, safe_norms
 from jaxopt_lite.linalg.qr import QR
 from jaxopt_lite.linalg.quadratic import rank_tolerance
@@ -103,7 +104,15 @@ class Pool:
             o._replace(keep=np.ones(o.values.shape, bool) if o.keep is None else o.keep) for o in observations
         ]
         joined = jax.tree.map(lambda *arrays: xp.concatenate([a.ravel() for a in arrays]), *observations)
-        data = Fitted(None, joined, box=jax.tree.map(self.vector, box), loss=loss, jac=self.jac)
+        box = jax.tree.map(self.vector, box)
+        if not is_traced(joined.keep):  # a group with no data left is held, or the solver would find it a plateau
+            empty = [
+                p.groups[~o.keep.reshape(len(p.groups), -1).any(axis=1)]
+                for p, o in zip(self.parts, observations, strict=True)
+            ]
+            is_idle = np.isin(np.arange(self._count), np.concatenate(empty))[:, None] & ~np.array(self.is_shared)
+            box = holding(box, x0, self.vector(is_idle)) if is_idle.any() else box
+        data = Fitted(None, joined, box=box, loss=loss, jac=self.jac)
         return PooledCurve.of(stage(_call_all, x0, self), x0, None, (), data, self.noise)
 
     def _rows(self, table: jax.Array, part: _Part) -> jax.Array:

@@ -193,9 +193,13 @@ def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wante
         ahead = jnp.where(is_inside & is_held, 2 * reached, ahead)
 
         is_at_limit = is_inside & is_held & (reached - inside.reached <= accuracy * reached)
-        # Far out, a profile that would need fifty more such rounds to close is taken never to.
-        is_level = (new.miss - inside.miss < -0.02 * new.miss) & (reached > 2 * inside.reached)
-        is_endless = is_inside & (outside == jnp.inf) & (reached > far) & (is_level | (reached > 1e10 * far))
+        # The farther out, the less level a profile must have become to be taken never to close.
+        climb = new.miss - inside.miss
+        is_level = (climb < 1e-3 * rise) & (reached > far / 20)
+        is_level |= (
+            (climb < rise / 2 + accuracy) & (reached > far) & ((climb < -0.02 * new.miss) | (reached > 1e4 * far))
+        )
+        is_endless = is_inside & (outside == jnp.inf) & (reached > 2 * inside.reached) & is_level
         end = jnp.where(is_at_limit | (jnp.abs(new.miss) < accuracy), reached, jnp.nan)
         end = jnp.where(is_endless, reached + room(x, slopes), end)
         # A last round, with no spring, shows whether the way has passed a lower minimum.
@@ -211,8 +215,9 @@ def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wante
     far, origin = jnp.maximum(100 * jnp.abs(value), 15 * first), _Probe(best.x, zero, zero, -root.astype(zero.dtype))
     search = _Search(origin, origin, zero + jnp.inf, first, zero + jnp.nan, (best.cost, best.x), jnp.int32(0))
     search = lax.while_loop(lambda s: is_wanted & (s.rounds < _ROUNDS), go_on, search)
-    is_bracketed = search.outside < 1.01 * search.inside.target  # where rounding hides the root itself
-    end = jnp.where(jnp.isnan(search.end) & is_bracketed, search.inside.reached, search.end)
+    # Rounding may hide the root itself. Otherwise each point that seemed outside has turned out not to be.
+    last = jnp.where(search.inside.miss > -0.01, search.inside.reached, room(best.x, side * gradient))
+    end = jnp.where(jnp.isnan(search.end), last, search.end)
     return value + side * end, *search.lowest
 
 

@@ -93,6 +93,13 @@ def test_the_bootstrap_leaves_open_what_the_data_does():
     assert np.isinf(fit.conf_int(method="bootstrap", samples=50)).tolist() == [[True] * 2, [True] * 2, [False] * 2]
 
 
+@pytest.mark.slow
+def test_a_slope_that_the_doses_cannot_resolve_has_no_upper_end():
+    dose = np.r_[0, np.logspace(-9, -5, 8)]
+    y = np.random.default_rng(22).normal(jl.shapes.logistic4(dose, 100, 5, 1e-7, 1), 6)
+    assert jl.curve_fit(jl.shapes.logistic4, dose, y, [100, 5, 1e-7, 1]).conf_int(method="profile")[3, 1] == np.inf
+
+
 def test_a_profile_that_finds_a_lower_minimum_says_so():
     def well(x):
         return (x**2 - 1) ** 2 / 2 + 0.2 * x
