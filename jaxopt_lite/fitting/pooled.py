@@ -22,6 +22,7 @@ from jaxopt_lite.fitting.orthogonal import call_orthogonally
 from jaxopt_lite.fitting.signature import call_model
 from jaxopt_lite.fitting.statistics import Statistics
 from jaxopt_lite.inputs.arrays import is_traced
+from jaxopt_lite.inputs.fixed import holding
 from jaxopt_lite.linalg.dense import matmul, nonzero, safe_norms
 from jaxopt_lite.linalg.qr import QR
 from jaxopt_lite.linalg.quadratic import rank_tolerance
@@ -72,7 +73,7 @@ class Pool:
         start, values, data = params[np.array(free)], None if len(free) == len(params) else params, grouping.data
         parts, form = [], grouping.form
         for bucket in grouping.buckets:
-            arrays = grouping.arrays(bucket)
+            arrays = grouping.arrays(bucket, may_be_empty=True)
             program = stage(_call_group, (start, [array[0] for array in arrays]), f, form, values, free)
             guided_host(program, f, None, data.box, free)
             parts.append(_Part(program, bucket.groups, arrays, filled(form, arrays).observations))
@@ -103,7 +104,15 @@ class Pool:
             o._replace(keep=np.ones(o.values.shape, bool) if o.keep is None else o.keep) for o in observations
         ]
         joined = jax.tree.map(lambda *arrays: xp.concatenate([a.ravel() for a in arrays]), *observations)
-        data = Fitted(None, joined, box=jax.tree.map(self.vector, box), loss=loss, jac=self.jac)
+        box = jax.tree.map(self.vector, box)
+        if not is_traced(joined.keep):  # a group with no data left is held, or the solver would find it a plateau
+            empty = [
+                p.groups[~o.keep.reshape(len(p.groups), -1).any(axis=1)]
+                for p, o in zip(self.parts, observations, strict=True)
+            ]
+            is_idle = np.isin(np.arange(self._count), np.concatenate(empty))[:, None] & ~np.array(self.is_shared)
+            box = holding(box, x0, self.vector(is_idle)) if is_idle.any() else box
+        data = Fitted(None, joined, box=box, loss=loss, jac=self.jac)
         return PooledCurve.of(stage(_call_all, x0, self), x0, None, (), data, self.noise)
 
     def _rows(self, table: jax.Array, part: _Part) -> jax.Array:
@@ -181,7 +190,9 @@ def pooled_errors(pool: Pool, x: jax.Array, failed: jax.Array) -> tuple[Any, ...
     dof = (count - jnp.sum(ranks) - rank).astype(x.dtype)
     deviation = jnp.ones_like(dof) if pool.noise.is_known else jnp.sqrt(jnp.sum(sums.rss) / dof)
     if sums.pulls is not None:  # Huber's estimate, for noise that is alike at all points
-        deviation = jnp.sqrt(jnp.sum(sums.pulls[0]) / dof) * count / jnp.maximum(jnp.sum(sums.pulls[1]), 0)
+        # Each parameter draws one residual into the loss's core, so that curvature does not count.
+        bend = jnp.maximum(jnp.sum(sums.pulls[1]) - (count - dof), 0) / dof
+        deviation = jnp.sqrt(jnp.sum(sums.pulls[0]) / dof) / bend
     first = pool.parts[0]
     curve = pool._curve(first.function, table[0], *jax.tree.map(lambda a: a[0], (first.arrays, first.observations)))
 

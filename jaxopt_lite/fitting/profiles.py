@@ -23,7 +23,7 @@ from jaxopt_lite.problems.residuals import Residuals, joined
 _STIFFNESS = 900.0  # at an ordinary end of a 95 % interval, the spring then gives by 0.4 %
 _GROWTH = 4
 _ROUNDS, _STEPS = 60, 300
-_QUADRATIC = 0.02  # an error of this share in an end changes the tail of a 95 % interval from 2.5 to 2.7 %
+_QUADRATIC = 0.1  # ends that lie this share too low or too high make a 95 % interval cover 94.5 %
 
 
 class Thresholds(NamedTuple):
@@ -155,9 +155,16 @@ def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wante
         ahead = box.ahead(gradient) if box.bounded else jnp.copysign(np.inf, gradient)
         return jnp.sum(jnp.where(gradient == 0, 0, gradient * (ahead - x)))
 
-    def threshold(x: jax.Array, gradient: jax.Array) -> jax.Array:
-        nearest = jnp.minimum(room(x, gradient), room(x, -gradient)) / stderr
+    def threshold(x: jax.Array, gradient: jax.Array, steepness: jax.Array) -> jax.Array:
+        """A profile that has grown steep puts the bound ahead of it farther off than the standard error would."""
+        nearest = jnp.minimum(room(x, gradient) * jnp.fmax(1 / stderr, steepness), room(x, -gradient) / stderr)
         return jnp.where(nearest >= 0, jnp.interp(nearest, *study.thresholds), root).astype(x.dtype)
+
+    def has_leapt(old: _Probe, new: _Probe) -> jax.Array:
+        """Perhaps over a ridge into a mirror image of the valley, which lies where some parameter has changed sign."""
+        between = old.x + jnp.array([[0.25], [0.5], [0.75]], old.x.dtype) * (new.x - old.x)
+        is_low = jnp.all(study.rise(jax.vmap(study.problem.cost)(between), best.cost) < 2 * root)
+        return jnp.any(old.x * new.x < 0) & ~is_low & (old.target < 0.95 * new.target)
 
     def pulled(target: jax.Array, x: jax.Array) -> tuple[_Local, jax.Array]:
         local, (reached, slopes), spring = study.local(x), distance(x), _STIFFNESS * study.deviation**2
@@ -170,7 +177,10 @@ def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wante
         start = jnp.where(last.miss < 0.01, last.x, inside.x)
         x, cost = _descend(study, partial(pulled, target), start, best, accuracy)
         reached, slopes = distance(x)
-        new = _Probe(x, target, reached, study.rise(cost, best.cost) - threshold(x, slopes))
+        rise = study.rise(cost, best.cost)
+        new = _Probe(
+            x, target, reached, rise - threshold(x, slopes, _STIFFNESS * (1 - reached / target) / target / rise)
+        )
         is_inside, is_held = new.miss < 0, reached < 0.9 * target
         outside = jnp.where(is_inside, outside, target)
         # A bracket that closes on no root had its far end in another valley.
@@ -183,9 +193,13 @@ def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wante
         ahead = jnp.where(is_inside & is_held, 2 * reached, ahead)
 
         is_at_limit = is_inside & is_held & (reached - inside.reached <= accuracy * reached)
-        # Far out, a profile that would need fifty more such rounds to close is taken never to.
-        is_level = (new.miss - inside.miss < -0.02 * new.miss) & (reached > 2 * inside.reached)
-        is_endless = is_inside & (outside == jnp.inf) & (reached > far) & (is_level | (reached > 1e10 * far))
+        # The farther out, the less level a profile must have become to be taken never to close.
+        climb = new.miss - inside.miss
+        is_level = (climb < 1e-3 * rise) & (reached > far / 20)
+        is_level |= (
+            (climb < rise / 2 + accuracy) & (reached > far) & ((climb < -0.02 * new.miss) | (reached > 1e4 * far))
+        )
+        is_endless = is_inside & (outside == jnp.inf) & (reached > 2 * inside.reached) & is_level
         end = jnp.where(is_at_limit | (jnp.abs(new.miss) < accuracy), reached, jnp.nan)
         end = jnp.where(is_endless, reached + room(x, slopes), end)
         # A last round, with no spring, shows whether the way has passed a lower minimum.
@@ -193,14 +207,17 @@ def _end(study: Study, best: _Local, index: jax.Array, side: jax.Array, is_wante
         rounds = jnp.where(jnp.isnan(end), rounds + 1, jnp.where(target < jnp.inf, 0, _ROUNDS))
         ahead = jnp.where(jnp.isnan(end), ahead, jnp.inf)
         lowest = select(cost < lowest[0], (cost, x), lowest)
-        return _Search(near, new, outside, ahead, end, lowest, rounds)
+        shorter = search._replace(last=inside, target=(inside.target + target) / 2, rounds=search.rounds + 1)
+        is_doubtful = (new.miss < accuracy) & jnp.isnan(search.end) & has_leapt(inside, new)
+        return select(is_doubtful, shorter, _Search(near, new, outside, ahead, end, lowest, rounds))
 
     first, zero = _first_target(study, best, side * study.trace(best, gradient), value, stderr), jnp.zeros_like(value)
     far, origin = jnp.maximum(100 * jnp.abs(value), 15 * first), _Probe(best.x, zero, zero, -root.astype(zero.dtype))
     search = _Search(origin, origin, zero + jnp.inf, first, zero + jnp.nan, (best.cost, best.x), jnp.int32(0))
     search = lax.while_loop(lambda s: is_wanted & (s.rounds < _ROUNDS), go_on, search)
-    is_bracketed = search.outside < 1.01 * search.inside.target  # where rounding hides the root itself
-    end = jnp.where(jnp.isnan(search.end) & is_bracketed, search.inside.reached, search.end)
+    # Rounding may hide the root itself. Otherwise each point that seemed outside has turned out not to be.
+    last = jnp.where(search.inside.miss > -0.01, search.inside.reached, room(best.x, side * gradient))
+    end = jnp.where(jnp.isnan(search.end), last, search.end)
     return value + side * end, *search.lowest
 
 
