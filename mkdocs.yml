@@ -15,6 +15,7 @@ nav:
   - Errors: errors.md
   - saving.md
   - solvers.md
+  - constraints.md
   - sparse.md
   - optax.md
   - pictures.md

@@ -44,6 +44,10 @@ class Barrier(NamedTuple):
         """What the multipliers of the limits add to the gradient of the Lagrangian."""
         return duals[1] - duals[0]
 
+    def central(self, w: jax.Array, mu: jax.Array) -> jax.Array:
+        """The multipliers that the barrier itself would give."""
+        return self.exists * mu / self.distances(w)
+
     def dual_step(self, w: jax.Array, duals: jax.Array, mu: jax.Array, step: jax.Array) -> jax.Array:
         return self.exists * ((mu - duals * _SIGNS * step) / self.distances(w) - duals)
 
