@@ -95,7 +95,10 @@ def _margin(cost: float) -> float:
 
 
 def _ours(problem: cutest.Problem) -> Outcome:
-    result = problem.solve()
+    try:
+        result = problem.solve()
+    except ValueError:  # too many operations
+        return Outcome(problem.start, False, 0)
     return Outcome(np.asarray(result.x), bool(result.success), int(result.nit))
 
 

@@ -18,6 +18,7 @@ from jaxopt_lite.problems.objective import Objective
 from jaxopt_lite.problems.sparsity import with_sparsity
 
 _MOST_DENSE = 5000  # parameters
+_MOST_OPERATIONS = 5000  # about twice as many took minutes and 14 to 24 GB to compile, with their second derivatives
 
 Product = Callable[[jax.Array], jax.Array]
 
@@ -54,6 +55,11 @@ class Constrained(Objective):
 
     def planned(self) -> Self:
         """With the pattern of the matrix that `Lagrangian` gives, if that is sparse."""
+        if (count := len(self.function.structure.graph.nodes)) > _MOST_OPERATIONS:
+            raise ValueError(
+                f"The cost and the constraints make {count:,} operations, and the limit is {_MOST_OPERATIONS:,}. JAX "
+                "writes out each round of a Python loop, so use operations on whole arrays, jax.vmap or lax.scan."
+            )
         ones, x = np.ones(len(self.sides.lower)), np.ones(self.count)
         plan = with_sparsity(self.lagrangian(1.0, ones, (x, x), (ones, ones))).plan
         if plan is None and self.count > _MOST_DENSE:

@@ -182,6 +182,11 @@ def test_a_batch_with_history_and_a_callback():
     assert_allclose(result.history.x[-1], result.x)
 
 
+def test_a_loop_that_is_written_out_too_far_is_refused():
+    with pytest.raises(ValueError, match="operations, and the limit is 5,000"):
+        jl.minimize(lambda x: sum(jnp.cos(k * x) for k in range(2000)), 1.0, constraints=jl.Constraint(square, 1))
+
+
 def test_float32():
     result = jl.minimize(
         lambda x: distance(x, jnp.float32([3, 4])), np.float32([3, -2]), constraints=jl.Constraint(square, 1, 1)
