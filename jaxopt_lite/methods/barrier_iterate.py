@@ -29,6 +29,7 @@ class State(NamedTuple):
     units: jax.Array  # of the constraints, as measured at the start of this phase
     funnel: jax.Array  # the most violation that a step may end with
     goal: jax.Array  # the violation to get below, with no regard for the cost; or infinity
+    closest: jax.Array  # the least infeasibility since the fresh start
     best: jax.Array  # the least error so far
     idle: jax.Array  # iterations since
     first: jax.Array  # the cost at the start
@@ -80,6 +81,7 @@ class Iterate(NamedTuple):
         gradient = jnp.append(weight * local.gradient + local.backward(y), -y) * ~barrier.is_held
         force, products = gradient + barrier.force(state.duals), state.duals * barrier.distances(state.w)
         errors = Errors.of(sizes, force, local.values - state.slacks, products)
+        state = state._replace(closest=jnp.minimum(jnp.where(is_fresh, 1, state.closest), errors.feasibility))
         return cls(problem, barrier, state, local, sizes, is_fresh, gradient, errors)
 
     @property

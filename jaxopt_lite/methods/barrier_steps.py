@@ -34,8 +34,9 @@ def lower_mu(at: Iterate) -> jax.Array:
     for _ in range(3):
         is_solved = jnp.maximum(error, jnp.max(barrier.exists * jnp.abs(state.duals * at.distances - mu))) <= 30 * mu
         mu = jnp.where(is_solved, mu * jnp.minimum(0.2, jnp.sqrt(mu / sizes.cost)), mu)
-    # A point that nears its limits long before it meets the constraints can take only short steps.
-    lag = _LAG * jnp.minimum(sizes.cost, sizes.gain) * jnp.minimum(infeasibility, 1) / state.duals.size**0.5
+    # A point that nears its limits long before it meets the constraints can take only short steps. Following
+    # the infeasibility back up would let the method go round in circles.
+    lag = _LAG * jnp.minimum(sizes.cost, sizes.gain) * state.closest * ~state.is_restoring / state.duals.size**0.5
     return jnp.maximum(jnp.maximum(mu, lag), at.least_mu)
 
 

@@ -42,7 +42,9 @@ class InteriorPoint(Method):
         inside = barrier.inside(nudged, MARGIN * jnp.append(size, jnp.zeros_like(values)))[: x.size]
         zero, duals, endless = jnp.zeros_like(cost), jnp.zeros_like(barrier.limits), jnp.full_like(cost, jnp.inf)
         point = x, cost, values, jnp.zeros_like(values), duals, zero, x, zero, problem.size_of(0 * x), values
-        state = State._make([*point, endless, endless, endless, jnp.int32(0), cost, endless, duals > 0]).afresh(inside)
+        state = State._make(
+            [*point, endless, endless, endless, endless, jnp.int32(0), cost, endless, duals > 0]
+        ).afresh(inside)
         is_finite = jnp.all(jnp.isfinite(jnp.append(*problem.both(inside))))
         return state, Report(1, jnp.where(is_finite, Status.RUNNING, Status.NONFINITE))
 
