@@ -395,8 +395,8 @@ def test_scipys_spellings():
     assert "the given jac" in str(result)
     assert_allclose(result.x, jl.curve_fit(twin, X, Y, START).params)
     assert_allclose(jl.root(lambda x: (np.exp(x) - 2, np.exp(x)), 1, jac=True, method="hybr").x, np.log(2))
-    with pytest.raises(TypeError, match="Only bounds"):
-        jl.minimize(rosen, VALLEY, constraints=[{"type": "eq", "fun": rosen}])
+    with pytest.raises(TypeError, match="Only minimize"):
+        jl.least_squares(rosen, VALLEY, constraints=[{"type": "eq", "fun": rosen}])
 
 
 def test_full_output():

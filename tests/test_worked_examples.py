@@ -53,6 +53,7 @@ def test_ringing(example):
     assert np.sum((model(circuit.t, *from_ones) - circuit.volts) ** 2) > 10 * circuit.fit.rss
 
 
+@pytest.mark.slow
 def test_pendulum(example):
     swing = example("pendulum")
     t, (angle, speed, torque) = swing.t, (np.asarray(swing.result.x[key]) for key in ("angle", "speed", "torque"))
@@ -238,6 +239,7 @@ def lmfit_version(name):
     return SimpleNamespace(**runpy.run_path(str(path)))
 
 
+@pytest.mark.slow
 def test_spectrum(example):
     fit, theirs = example("spectrum").fit, lmfit_version("spectrum").fit.params
     names = "a_amplitude", "b_amplitude", "a_center", "b_center", "a_sigma", "a_gamma", "c"
@@ -251,6 +253,7 @@ def test_plate(example):
     assert_allclose(fits.conf_int(method="profile")[:, 2], np.array(list(theirs.values()))[:, ::2], rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_kinetics(example):
     ours, theirs = example("kinetics"), lmfit_version("kinetics")
     assert_allclose(ours.fit["energy"], theirs.fit.params["energy"].value, rtol=1e-5)

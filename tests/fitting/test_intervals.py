@@ -100,6 +100,7 @@ def test_a_slope_that_the_doses_cannot_resolve_has_no_upper_end():
     assert jl.curve_fit(jl.shapes.logistic4, dose, y, [100, 5, 1e-7, 1]).conf_int(method="profile")[3, 1] == np.inf
 
 
+@pytest.mark.slow
 def test_a_profile_that_finds_a_lower_minimum_says_so():
     def well(x):
         return (x**2 - 1) ** 2 / 2 + 0.2 * x

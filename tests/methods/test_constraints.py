@@ -172,6 +172,7 @@ def test_derivatives_of_the_solution_and_of_its_multiplier():
         assert_allclose(reverse(inputs).T, expected, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_a_batch_with_history_and_a_callback():
     targets = np.random.default_rng(0).normal(size=(5, 2))
     results = jl.batch(nearest, targets)
