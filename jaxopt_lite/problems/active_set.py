@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxopt_lite.linalg.conjugate_gradients import Product
 from jaxopt_lite.problems.box import Box
-from jaxopt_lite.problems.constrained import Constrained, Product
+from jaxopt_lite.problems.constrained import Constrained
 from jaxopt_lite.problems.kkt import Kkt
 
 _LOOSE = 1e30  # the softness of a constraint that is not met, in its own units

@@ -1,6 +1,5 @@
 """A cost with constraints, and the Lagrangian whose Hessian a Newton step needs."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +10,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_lite.compiler.passes.scalars import unread_elements
+from jaxopt_lite.linalg.conjugate_gradients import Product
 from jaxopt_lite.linalg.dense import inner, noise_vector, nonzero
 from jaxopt_lite.problems.box import Box
 from jaxopt_lite.problems.derivatives import jacobian_products
@@ -19,8 +19,6 @@ from jaxopt_lite.problems.sparsity import with_sparsity
 
 _MOST_DENSE = 5000  # parameters
 _MOST_OPERATIONS = 5000  # about twice as many took minutes and 14 to 24 GB to compile, with their second derivatives
-
-Product = Callable[[jax.Array], jax.Array]
 
 
 class Local(NamedTuple):

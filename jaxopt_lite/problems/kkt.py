@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxopt_lite.linalg.conjugate_gradients import Product
 from jaxopt_lite.linalg.dense import cholesky_solver, identity
 from jaxopt_lite.linalg.shifts import with_least_shift
-from jaxopt_lite.problems.constrained import Constrained, Local, Product, Sizes
+from jaxopt_lite.problems.constrained import Constrained, Local, Sizes
 
 _MOST_SOLVES = 12
 _EXACT = 1e-8  # the miss that may be left, relative to the step
